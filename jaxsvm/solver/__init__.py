@@ -1,0 +1,1 @@
+"""One quadratic program, the ways to solve it, and its derivative."""
