@@ -1,0 +1,315 @@
+"""A primal-dual interior-point method for the QP, with the linear algebra left to the caller.
+
+It is Mehrotra's predictor-corrector method (1992) with Gondzio's centrality correctors (1996).
+Its iterates never touch a bound, so each step also rounds its prediction onto the bounds that it
+is heading for. The rounded point with the least KKT violation is the answer. All of it needs
+float64.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.solver.qp import QP, offset_interval
+
+MAX_ITERATIONS = 200
+_EPS = 2.0**-52
+_PATIENCE = 8  # steps without a better answer, once the gap is closed
+_FIRST_RIDGE, _LAST_RIDGE = 1e-14, 1e-4  # relative to K's diagonal
+_TO_BOUNDARY = 0.995
+_Tree = TypeVar("_Tree")
+
+
+class Algebra(NamedTuple):
+    """All that the method asks of K.
+
+    `product(c)` is Kc. `factor(weight)` returns a function that solves (K + diag(1 / weight)) c = r
+    for c, with c = 0 where the weight is 0. It may be inexact, and gives NaN if it breaks down.
+    `correctors` is the number of extra solves that are worth trying with each factorisation.
+    """
+
+    diagonal: Array
+    product: Callable[[Array], Array]
+    factor: Callable[[Array], Callable[[Array], Array]]
+    correctors: int
+
+
+class Iterate(NamedTuple):
+    """A point strictly inside the bounds.
+
+    `slack` and `dual` have a first axis for the lower and the upper bound. The slacks are kept
+    apart from `coef` so that they can fall below its rounding error. A bound that plays no part has
+    slack 1 and dual 0.
+    """
+
+    coef: Array
+    offset: Array
+    slack: Array
+    dual: Array
+
+
+class State(NamedTuple):
+    """The iterate, and the best rounded point so far with its KKT violation."""
+
+    iterate: Iterate
+    best: Array
+    violation: Array
+    ridge: Array
+    stalled: Array
+    iterations: Array
+    unbounded: Array
+    done: Array
+
+
+class _Direction(NamedTuple):
+    """A Newton direction towards slack * dual = aim. Slacks and duals change by relative rates."""
+
+    aim: Array
+    coef: Array
+    offset: Array
+    slack_rate: Array
+    dual_rate: Array
+    reach: Array  # the step length at which a slack or a dual becomes zero
+
+
+def init(algebra: Algebra, qp: QP) -> State:
+    """Start from a feasible point, with every variable of a group equally far across its box."""
+    curvature = _curvature(algebra)
+    target_size = _mean(jnp.abs(qp.target), qp.lower < qp.upper)
+
+    # An infinite bound is replaced by one that leaves room for the group's total.
+    anchor = jnp.where(jnp.isfinite(qp.lower), qp.lower, qp.upper)
+    span = 2 * jnp.abs(qp.total - _group_sums(qp, anchor)).max()
+    span += jnp.where(target_size > 0, target_size, 1) / curvature.mean()
+    lower = jnp.where(jnp.isfinite(qp.lower), qp.lower, anchor - span)
+    upper = jnp.where(jnp.isfinite(qp.upper), qp.upper, anchor + span)
+
+    ends = jnp.stack([lower, upper])
+    sums = jax.vmap(lambda v: _group_sums(qp, v))(jnp.concatenate([ends, jnp.abs(ends)]))
+    room = jnp.stack([qp.total - sums[0], sums[1] - qp.total])
+    cramped = _spread(qp, (room <= 64 * _EPS * sums[2:]).astype(float)) > 0  # no interior
+    slack = _spread(qp, room / jnp.where(sums[1] > sums[0], sums[1] - sums[0], 1)) * (upper - lower)
+    coef = jnp.where(slack[0] < slack[1], lower + slack[0], upper - slack[1])
+    coef = jnp.where(cramped[0], lower, jnp.where(cramped[1], upper, coef))
+    moves = (lower < upper) & ~cramped[0] & ~cramped[1]
+    bounded = moves & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
+
+    residual = qp.target - algebra.product(coef.sum(0))
+    offset = _group_sums(qp, jnp.where(moves, residual, 0)) / jnp.maximum(_group_sums(qp, moves), 1)
+    size = _mean(jnp.abs(residual - _spread(qp, offset)), moves)
+    size = jnp.where(target_size > 0, jnp.sqrt(size * target_size), size)
+    slack = jnp.where(bounded, slack, 1)
+    dual = jnp.where(bounded, size * _mean(slack, bounded) / slack, 0)
+    violation = _violation(qp, coef, residual)
+    return State(
+        iterate=Iterate(coef, offset, slack, dual),
+        best=coef,
+        violation=violation,
+        ridge=jnp.asarray(_FIRST_RIDGE, float),
+        stalled=jnp.asarray(0, int),
+        iterations=jnp.asarray(0, int),
+        unbounded=jnp.asarray(False),
+        done=~(violation > 0),
+    )
+
+
+def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
+    """Factorise once and take one step. `state.best` is the answer once `state.done`."""
+    old = state.iterate
+    residual = qp.target - algebra.product(old.coef.sum(0))
+    predictor, direction = _directions(algebra, qp, old, residual, state.ridge)
+
+    length = jnp.minimum(1, _TO_BOUNDARY * direction.reach)
+    new = Iterate(
+        old.coef + length * direction.coef,
+        old.offset + length * direction.offset,
+        old.slack * (1 + length * direction.slack_rate),
+        old.dual * (1 + length * direction.dual_rate),
+    )
+    gap = (new.slack * new.dual).sum()
+    sound = jnp.isfinite(gap + new.offset.sum())
+
+    rounded = _round_to_bounds(qp, old, predictor)
+    violation = _violation(qp, rounded, qp.target - algebra.product(rounded.sum(0)))
+    # Within tol, a later point is better: it has more of its variables at their bounds.
+    improved = sound & (violation < jnp.maximum(state.violation, tol))
+    violation = jnp.where(improved, violation, state.violation)
+
+    size = jnp.abs(old.coef)
+    closed = gap <= jnp.maximum(1e-3 * tol, _EPS) * size.sum()
+    stalled = jnp.where(closed & (violation >= 0.9 * state.violation), state.stalled + 1, 0)
+    ridge = jnp.where(sound, state.ridge, 100 * state.ridge)
+
+    # On an unbounded problem the coefficients grow until their rounding error rivals the targets.
+    noise = _EPS * jnp.where(jnp.isinf(qp.upper - qp.lower), size * _curvature(algebra), 0).sum()
+    target_size = _mean(jnp.abs(qp.target), qp.lower < qp.upper)
+    still_falling = (old.coef * (residual - qp.target / 2)).sum() > 0
+    unbounded = (noise > 0.01 * target_size) & still_falling & (violation > tol)
+
+    solved = violation <= jnp.where(closed, tol, 0)
+    stuck = (
+        (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (state.iterations + 1 >= MAX_ITERATIONS)
+    )
+    return State(
+        iterate=_choose(sound, new, old),
+        best=jnp.where(improved, rounded, state.best),
+        violation=violation,
+        ridge=ridge,
+        stalled=stalled,
+        iterations=state.iterations + 1,
+        unbounded=unbounded,
+        done=solved | stuck | unbounded,
+    )
+
+
+def solve_dense(K: Array, qp: QP, tol: float | Array) -> tuple[Array, Array, Array]:
+    """Solve the QP for an explicit symmetric K, by Cholesky factorisations.
+
+    Returns the coefficients, the number of factorisations, and whether the QP is unbounded. The
+    coefficients are always feasible; they may miss `tol` if K is indefinite or float64 too coarse.
+    """
+
+    def factor(weight: Array) -> Callable[[Array], Array]:
+        root = jnp.sqrt(weight)
+        solve = cholesky_solver(root[:, None] * K * root[None, :])
+        return lambda right: root * solve(root * right)
+
+    def product(c: Array) -> Array:
+        return jnp.matmul(K, c, precision=lax.Precision.HIGHEST)
+
+    algebra = Algebra(jnp.diagonal(K), product, factor, correctors=2)
+    state = lax.while_loop(
+        lambda state: ~state.done, lambda state: step(algebra, qp, state, tol), init(algebra, qp)
+    )
+    return state.best, state.iterations, state.unbounded
+
+
+def cholesky_solver(matrix: Array) -> Callable[[Array], Array]:
+    """Factorise I + matrix, which is symmetric, and return the function that solves with it."""
+    # The transposes cost nothing and spare copies, because LAPACK stores by column.
+    shifted = matrix + jnp.eye(len(matrix), dtype=matrix.dtype)
+    upper = lax.linalg.cholesky(shifted.T, symmetrize_input=False).T
+    return lambda right: jax.scipy.linalg.cho_solve((upper.T, True), right)
+
+
+def _directions(
+    algebra: Algebra, qp: QP, point: Iterate, residual: Array, ridge: Array
+) -> tuple[_Direction, _Direction]:
+    """The predictor, which aims straight at the optimum, and the corrected direction."""
+    bounded = point.dual > 0
+    products = point.slack * point.dual
+    mean_product = _mean(products, bounded)
+    inverse_slack = jnp.where(bounded, jnp.array([1.0, -1.0])[:, None, None] / point.slack, 0)
+    stiffness = (point.dual / point.slack).sum(0)
+    weight = jnp.where(stiffness > 0, 1 / (stiffness + ridge * _curvature(algebra)), 0)
+    solve = _newton_solver(algebra, qp, weight)
+    right = residual - _spread(qp, point.offset)
+    deficit = qp.total - _group_sums(qp, point.coef)
+
+    def towards(aim: Array) -> _Direction:
+        pull = aim * inverse_slack
+        coef, offset = solve(right + pull[0] + pull[1], deficit)
+        slack_rate = coef * inverse_slack
+        dual_rate = jnp.where(bounded, aim / products - 1 - slack_rate, 0)
+        reach = 1 / jnp.maximum(-jnp.minimum(slack_rate, dual_rate).min(), 0.5)
+        return _Direction(aim, coef, offset, slack_rate, dual_rate, reach)
+
+    def products_after(direction: _Direction, length: Array) -> Array:
+        return products * (1 + length * direction.slack_rate) * (1 + length * direction.dual_rate)
+
+    # One loop serves the predictor and all correctors, so that the solve is compiled once.
+    def correct(count: Array, carry: tuple) -> tuple:
+        predictor, best, aim, centre = carry
+        trial = towards(aim)
+        predictor = _choose(count == 0, trial, predictor)
+        best = _choose((count < 2) | (trial.reach > best.reach), trial, best)
+        length = jnp.minimum(1, best.reach)
+        shrinkage = _mean(products_after(best, length), bounded) / mean_product
+        centre = jnp.where(count == 0, mean_product * jnp.minimum(shrinkage, 1) ** 3, centre)
+        mehrotra = centre - products * best.slack_rate * best.dual_rate
+        ahead = products_after(best, jnp.minimum(1, 1.5 * length + 0.1))
+        nudge = jnp.maximum(jnp.clip(ahead, 0.1 * centre, 10 * centre) - ahead, -10 * centre)
+        return predictor, best, jnp.where(count == 0, mehrotra, best.aim + nudge), centre
+
+    zero = jnp.zeros_like(products)
+    blank = _Direction(zero, point.coef, point.offset, zero, zero, mean_product)
+    carry = lax.fori_loop(0, 2 + algebra.correctors, correct, (blank, blank, zero, mean_product))
+    return carry[0], carry[1]
+
+
+def _newton_solver(
+    algebra: Algebra, qp: QP, weight: Array
+) -> Callable[[Array, Array], tuple[Array, Array]]:
+    """Solve Kc + coef / weight + offset = right for coef and offset, given coef's group sums."""
+    row_weight = weight.sum(0)
+    share = weight / jnp.where(row_weight > 0, row_weight, 1)
+    solve_rows = algebra.factor(row_weight)
+
+    def solve_sides(right: Array) -> Array:
+        coef = share * solve_rows((share * right).sum(0))
+        if len(weight) == 2:  # the two sides of a row can also move against each other
+            coef += weight * share[::-1] * (right - right[::-1])
+        return coef
+
+    responses = lax.map(solve_sides, qp.members.astype(weight.dtype))
+    schur = jax.vmap(lambda response: _group_sums(qp, response), out_axes=1)(responses)
+    schur += jnp.diag(jnp.diagonal(schur) == 0)  # a group in which nothing can move
+
+    def solve(right: Array, sums: Array) -> tuple[Array, Array]:
+        coef = solve_sides(right)
+        excess = _group_sums(qp, coef) - sums
+        offset = excess / schur[0] if len(sums) == 1 else jnp.linalg.solve(schur, excess)
+        return coef - (offset[:, None, None] * responses).sum(0), offset
+
+    return solve
+
+
+def _round_to_bounds(qp: QP, point: Iterate, predictor: _Direction) -> Array:
+    """The predicted optimum, feasible and with its non-free variables exactly at their bounds."""
+    # A bound is active if its slack falls faster than its dual: Tapia's test, which has no scale.
+    active = predictor.slack_rate < predictor.dual_rate
+    coef = jnp.clip(point.coef + predictor.coef, qp.lower, qp.upper)
+    coef = jnp.where(active[0], qp.lower, jnp.where(active[1], qp.upper, coef))
+
+    # The free variables restore each group's sum, or all variables if those lack the room.
+    deficit = qp.total - _group_sums(qp, coef)
+    rounding = 8 * _EPS * _group_sums(qp, jnp.abs(coef))
+    room = jnp.where(_spread(qp, deficit) > 0, qp.upper - coef, coef - qp.lower)
+    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + _spread(qp, jnp.abs(deficit)), room)
+    free_room = jnp.where((qp.lower < coef) & (coef < qp.upper), room, 0)
+    lack = jnp.abs(deficit) - rounding - _group_sums(qp, free_room)
+    room = jnp.where(_spread(qp, lack) > 0, room, free_room)
+    total_room = _group_sums(qp, room)
+    coef += room * _spread(qp, deficit / jnp.where(total_room > 0, total_room, 1))
+    return jnp.clip(coef, qp.lower, qp.upper)
+
+
+def _violation(qp: QP, coef: Array, residual: Array) -> Array:
+    least, greatest = offset_interval(qp, coef, residual)
+    return (least - greatest).max()
+
+
+def _curvature(algebra: Algebra) -> Array:
+    """K's diagonal as a positive scale for each row."""
+    size = jnp.abs(algebra.diagonal)
+    return jnp.where(size > 0, size, jnp.where(size.max() > 0, size.max(), 1))
+
+
+def _group_sums(qp: QP, values: Array) -> Array:
+    return jnp.where(qp.members, values[None], 0).sum((1, 2))
+
+
+def _spread(qp: QP, values: Array) -> Array:
+    """Give each variable its group's value, from the last axis of `values`."""
+    return jnp.where(qp.group == 0, values[..., :1, None], values[..., -1:, None])
+
+
+def _mean(values: Array, mask: Array) -> Array:
+    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
+
+
+def _choose(condition: Array, chosen: _Tree, other: _Tree) -> _Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
