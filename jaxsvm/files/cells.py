@@ -1,0 +1,79 @@
+"""What the text of a cell means: a number, a missing value or a label."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxsvm.files.dataset import DataError, LabelType
+
+MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "."])
+
+_NOT_FINITE = MISSING | {"inf", "-inf"}
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?(?<!,)")
+_INTEGER = re.compile(r"[+-]?\d+")
+# A leading zero, or more digits than int64 holds, marks a code that a number would not preserve.
+_CODE = re.compile(r"0\d+|[+-]?\d{19,}")
+_SWAP_MARKS = str.maketrans(",.", ".,")
+
+
+def looks_numeric(cell: str) -> bool:
+    """Whether the cell is a number, with either decimal mark."""
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def is_word(cell: str) -> bool:
+    return not looks_numeric(cell) and cell.lower() not in MISSING
+
+
+def number_parser(decimal: str) -> Callable[[str], float]:
+    """`float` for the given decimal mark. The other mark is an error."""
+    return float if decimal == "." else lambda cell: float(cell.translate(_SWAP_MARKS))
+
+
+def number_problem(cell: str, decimal: str) -> str | None:
+    """Why the cell is not a finite number, or None if it is one."""
+    if cell.lower() in MISSING:
+        return f"the value is missing ({cell!r})" if cell else "the value is missing"
+    try:
+        return None if math.isfinite(number_parser(decimal)(cell)) else f"{cell!r} is not finite"
+    except ValueError:
+        if looks_numeric(cell):
+            return f"{cell!r} is not a number in a file whose decimal mark is {decimal!r}"
+        return f"{cell[:40]!r} is not a number"
+
+
+def parse_labels(
+    cells: Sequence[str], label_type: LabelType | None, decimal: str, locate: Callable[[int], str]
+) -> np.ndarray:
+    """Labels as int64, float64 or text. `locate` describes the place of a cell, given its index."""
+    distinct = dict.fromkeys(cells)  # in file order, so that the first fault is the one reported
+    chosen_type = label_type or _label_type(list(distinct))
+    for cell in distinct:
+        problem = number_problem(cell, decimal) if chosen_type == "number" or not cell else None
+        if "\n" in cell:
+            problem = "the label runs over several lines; check its quotation marks"
+        if problem:
+            hint = (
+                "; if it is a class, set the label type to text" if cell and not label_type else ""
+            )
+            raise DataError(f"{locate(cells.index(cell))}: {problem}{hint}")
+    if chosen_type == "text":
+        return np.array(cells)
+    if all(_INTEGER.fullmatch(cell) and len(cell.lstrip("+-")) < 19 for cell in distinct):
+        return np.array(list(map(int, cells)), dtype=np.int64)
+    return np.array(list(map(number_parser(decimal), cells)))
+
+
+def type_of_labels(y: np.ndarray | None) -> LabelType | None:
+    if y is None:
+        return None
+    return "text" if y.dtype.kind == "U" else "number"
+
+
+def _label_type(cells: list[str]) -> LabelType:
+    # "NA" among words is a class, but among numbers it is a gap that has to be reported.
+    values = [cell for cell in cells if cell.lower() not in _NOT_FINITE]
+    numeric = values and all(looks_numeric(cell) and not _CODE.fullmatch(cell) for cell in values)
+    return "number" if numeric else "text"

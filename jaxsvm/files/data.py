@@ -1,0 +1,62 @@
+"""Read a data file: a delimited table or LIBSVM's format, gzipped or not."""
+
+import gzip
+import os
+import unicodedata
+import zlib
+
+from jaxsvm.files.dataset import DataError, Dataset, LabelType, Layout, ReadOptions
+from jaxsvm.files.sparse_data import is_libsvm, read_libsvm
+from jaxsvm.files.table import read_table
+
+__all__ = ["DataError", "Dataset", "Layout", "read_data"]
+
+
+def read_data(
+    path: str | os.PathLike[str],
+    label: str | int | None = None,
+    layout: Layout | None = None,
+    *,
+    labelled: bool = True,
+    label_type: LabelType | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+) -> Dataset:
+    """Read features and labels, or raise a `DataError` that names the line and the cause.
+
+    Args:
+        path: A UTF-8 text file, gzipped if its name ends in `.gz`.
+        label: The label column, by name or by index from 0. By default, the last.
+        layout: That of the training file. Columns are lined up with it, and labels are optional.
+        labelled: False if every column is a feature, as for one-class training.
+        label_type: "number" or "text". By default, numbers if all labels are numbers.
+        header: Whether a table's first row holds names. By default, judged from that row.
+        decimal: A table's decimal mark, "." or ",". By default, judged from its numbers.
+    """
+    if label is not None and (layout or not labelled):
+        raise ValueError("label cannot be given together with layout or labelled=False")
+    if label_type not in (None, "number", "text"):
+        raise ValueError(f"label_type must be 'number' or 'text', not {label_type!r}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+    if isinstance(label, str):
+        label = unicodedata.normalize("NFC", label)
+    label_type = label_type or (layout.label_type if layout else None)
+    options = ReadOptions(label, layout, labelled, label_type, header, decimal)
+    try:
+        lines = _read_lines(os.fspath(path))
+        return read_libsvm(lines, options) if is_libsvm(lines) else read_table(lines, options)
+    except DataError as error:
+        raise DataError(f"{os.fspath(path)}: {error}") from None
+
+
+def _read_lines(path: str) -> list[str]:
+    opener = gzip.open if path.lower().endswith(".gz") else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            # Systems compose accents differently, and a name or label must still equal itself.
+            return [unicodedata.normalize("NFC", line) for line in file]
+    except UnicodeDecodeError:
+        raise DataError("this is not UTF-8 text; save it as CSV in UTF-8") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"this is not a complete gzip file ({error})") from None

@@ -1,0 +1,54 @@
+"""What reading a data file returns, and what it can be told."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+LabelType = Literal["number", "text"]
+
+
+class DataError(ValueError):
+    """A data file cannot be read as it stands. The message is one line that names the cause."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns of a training file, which later files are lined up with.
+
+    `dataclasses.asdict` gives JSON values, and `Layout(**values)` takes them back.
+    """
+
+    width: int
+    feature_names: tuple[str, ...] | None = None
+    label_name: str | None = None
+    label_position: int | None = None  # among a table's columns, from 0; None if unlabelled
+    label_type: LabelType | None = None
+    index_base: int | None = None  # the index of a LIBSVM file's first feature
+
+    def __post_init__(self) -> None:
+        if self.feature_names is not None:
+            object.__setattr__(self, "feature_names", tuple(self.feature_names))
+
+
+class Dataset(NamedTuple):
+    X: np.ndarray | csr_array
+    y: np.ndarray | None
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The arguments of `read_data`, which describes them."""
+
+    label: str | int | None
+    layout: Layout | None
+    labelled: bool
+    label_type: LabelType | None
+    header: bool | None
+    decimal: str | None

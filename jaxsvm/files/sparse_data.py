@@ -1,0 +1,117 @@
+"""Read data in LIBSVM's format, `label index:value index:value ...`, into a sparse matrix."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+import numpy as np
+
+from jaxsvm.files.cells import parse_labels, type_of_labels
+from jaxsvm.files.dataset import DataError, Dataset, Layout, ReadOptions
+from jaxsvm.files.records import SAMPLE_ROWS
+
+MAX_FEATURE_INDEX = 100_000_000
+
+_STARTS_WITH_PAIR = re.compile(r"(\S+\s+)?(qid|-?\d+):[^\s,;:]*(\s|$)")
+
+
+def is_libsvm(lines: list[str]) -> bool:
+    # A row of zeros is a bare label, which says nothing about the format.
+    telling = (text for _, text in _rows(lines) if re.search(r"[\s:,;|]", text))
+    votes = [bool(_STARTS_WITH_PAIR.match(text)) for text in islice(telling, SAMPLE_ROWS)]
+    return any(votes) and 2 * sum(votes) >= len(votes)
+
+
+def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
+    from scipy.sparse import csr_array  # slow to import, and tables have no need of it
+
+    if options.label is not None:
+        raise DataError("a LIBSVM file has its label first, so no label column can be chosen")
+    line_numbers, labels, bodies = [], [], []
+    for line, text in _rows(lines):
+        first = text.split(None, 1)[0]
+        label = "" if ":" in first else first
+        line_numbers.append(line)
+        labels.append(label)
+        bodies.append(text[len(label) :])
+
+    indices, values = _all_pairs(bodies, line_numbers).T
+    row_of_pair = np.repeat(np.arange(len(bodies)), [body.count(":") for body in bodies])
+
+    def refuse(wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            pair = wrong.argmax()
+            line = line_numbers[row_of_pair[pair]]
+            raise DataError(f"line {line}, index {indices[pair]:.15g}: {problem}")
+
+    layout = options.layout
+    base = layout.index_base if layout else None
+    if base is None:
+        base = 0 if (indices == 0).any() else 1
+    refuse(
+        indices > MAX_FEATURE_INDEX, f"the limit is {MAX_FEATURE_INDEX:,}; renumber the features"
+    )
+    refuse((indices < 0) | (indices != np.floor(indices)), "an index must be a whole number from 0")
+    refuse(indices < base, f"the model's features are numbered from {base}")
+    refuse(~np.isfinite(values), "the value is missing or not finite")
+
+    columns = indices.astype(np.int32) - base
+    width = max(int(columns.max(initial=0)) + 1, layout.width if layout else 0)
+    X = csr_array((values, (row_of_pair.astype(np.int32), columns)), shape=(len(bodies), width))
+    if X.nnz < len(values):  # the constructor has added up repeated entries
+        repeated = np.ones(len(values), dtype=bool)
+        repeated[np.unique(row_of_pair * width + columns, return_index=True)[1]] = False
+        refuse(repeated, "the index appears twice")
+    if layout and width > layout.width:
+        warnings.warn(
+            f"features above index {layout.width - 1 + base} were not in the training data and "
+            f"are ignored; this file goes up to {width - 1 + base}",
+            stacklevel=3,
+        )
+        X = X[:, : layout.width]
+
+    y = None
+    labels_wanted = (
+        any(labels) and layout.label_position is not None if layout else options.labelled
+    )
+    if labels_wanted:
+        y = parse_labels(
+            labels, options.label_type, ".", lambda row: f"line {line_numbers[row]}, label"
+        )
+    position = None if y is None else width  # a table to predict would have its label last
+    own_layout = Layout(
+        width, label_position=position, label_type=type_of_labels(y), index_base=base
+    )
+    return Dataset(X, y, layout or own_layout)
+
+
+def _rows(lines: list[str]) -> Iterator[tuple[int, str]]:
+    """Line numbers and text, without comments and blank lines."""
+    for line, text in enumerate(lines, start=1):
+        # A # inside a word, as in the label C#, starts no comment.
+        text = (re.split(r"(?:^|\s)#", text)[0] if "#" in text else text).strip()
+        if text:
+            yield line, text
+
+
+def _all_pairs(bodies: list[str], line_numbers: list[int]) -> np.ndarray:
+    try:
+        return _parse_pairs(chain.from_iterable(map(str.split, bodies)))
+    except ValueError:
+        line, body = next(row for row in zip(line_numbers, bodies, strict=True) if _bad(row[1]))
+        pair = next(filter(_bad, body.split()))
+        raise DataError(f"line {line}: {pair[:40]!r} is not index:value with two numbers") from None
+
+
+def _parse_pairs(pairs: Iterable[str]) -> np.ndarray:
+    # The leading pair holds loadtxt to two columns, and spares it an empty input.
+    return np.loadtxt(chain(["0:0"], pairs), delimiter=":", comments=None, ndmin=2)[1:]
+
+
+def _bad(text: str) -> bool:
+    try:
+        _parse_pairs(text.split())
+    except ValueError:
+        return True
+    return False

@@ -1,0 +1,113 @@
+"""Read a delimited table into a dense matrix and labels."""
+
+import re
+from array import array
+from itertools import islice
+
+import numpy as np
+
+from jaxsvm.files.cells import (
+    looks_numeric,
+    number_parser,
+    number_problem,
+    parse_labels,
+    type_of_labels,
+)
+from jaxsvm.files.columns import Columns, find_columns
+from jaxsvm.files.dataset import DataError, Dataset, Layout, ReadOptions
+from jaxsvm.files.records import Record, Records
+
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def read_table(lines: list[str], options: ReadOptions) -> Dataset:
+    rows, columns = _find_rows(Records.detect(lines), options)
+    decimal = options.decimal or _decimal_mark(rows, columns, options)
+    parse = number_parser(decimal)
+
+    values, labels, line_numbers = array("d"), [], array("q")
+    for record in rows:
+        cells = _padded(record, columns)
+        try:
+            values.extend(map(parse, map(cells.__getitem__, columns.features)))
+        except ValueError:
+            raise _bad_cell(record, columns, decimal) from None
+        line_numbers.append(record.line)
+        if columns.label is not None:
+            labels.append(cells[columns.label])
+    X = np.frombuffer(values).reshape(-1, len(columns.features))
+    if not (finite := np.isfinite(X).all(axis=1)).all():
+        raise _bad_cell(next(islice(rows, int(finite.argmin()), None)), columns, decimal)
+
+    y = None
+    # A file to predict may keep the label's column and leave all of it empty.
+    if columns.label is not None and (any(labels) or not options.layout):
+        column = columns.describe(columns.label)
+        y = parse_labels(
+            labels, options.label_type, decimal, lambda row: f"line {line_numbers[row]}, {column}"
+        )
+    return Dataset(X, y, options.layout or _layout(columns, y))
+
+
+def _find_rows(records: Records, options: ReadOptions) -> tuple[Records, Columns]:
+    """The rows of data, below any title and header, and their columns."""
+    if not records.sample():
+        raise DataError("there are no rows of data")
+    table = records.without_title()
+    columns = find_columns(table, options)
+    if columns.names is None:
+        return records, columns  # with no header below it, a "title" may be a damaged row
+    if not table.without_first().sample():
+        raise DataError("there is a header, but no rows of data")
+    return table.without_first(), columns
+
+
+def _decimal_mark(rows: Records, columns: Columns, options: ReadOptions) -> str:
+    sign_of_comma_in_cell = '"' if rows.delimiter == "," else ","
+    if not any(sign_of_comma_in_cell in line for line in islice(rows.lines, rows.start, None)):
+        return "."
+    numeric = list(columns.features)
+    if columns.label is not None and options.label_type != "text":
+        numeric.append(columns.label)
+    doubt = None
+    for record in rows:
+        cells = _padded(record, columns)
+        for column in numeric:
+            if "," in (cell := cells[column]) and looks_numeric(cell):
+                if not _THOUSANDS.fullmatch(cell):
+                    return ","
+                doubt = doubt or f"line {record.line}, {columns.describe(column)}: {cell!r}"
+    if doubt:
+        raise DataError(
+            f"{doubt} could have a decimal comma or a thousands separator; "
+            "set the decimal option to ',' or remove the separators"
+        )
+    return "."
+
+
+def _padded(record: Record, columns: Columns) -> list[str]:
+    lacking = columns.count - len(record.cells)
+    if lacking < 0:
+        source = "the header has" if columns.names else "other rows have"
+        raise DataError(
+            f"line {record.line} has {len(record.cells)} columns, but {source} {columns.count}"
+        )
+    return record.cells + [""] * lacking
+
+
+def _bad_cell(record: Record, columns: Columns, decimal: str) -> DataError:
+    cells = _padded(record, columns)
+    problems = ((column, number_problem(cells[column], decimal)) for column in columns.features)
+    column, problem = next((column, problem) for column, problem in problems if problem)
+    return DataError(f"line {record.line}, {columns.describe(column)}: {problem}")
+
+
+def _layout(columns: Columns, y: np.ndarray | None) -> Layout:
+    names, label = columns.names, columns.label
+    return Layout(
+        width=len(columns.features),
+        feature_names=tuple(names[column] for column in columns.features) if names else None,
+        label_name=names[label] if names and label is not None else None,
+        label_position=label,
+        label_type=type_of_labels(y),
+    )
