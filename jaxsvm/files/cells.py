@@ -63,7 +63,9 @@ def parse_labels(
         return np.array(cells)
     if all(_INTEGER.fullmatch(cell) and len(cell.lstrip("+-")) < 19 for cell in distinct):
         return np.array(list(map(int, cells)), dtype=np.int64)
-    return np.array(list(map(number_parser(decimal), cells)))
+    y = np.array(list(map(number_parser(decimal), cells)))
+    whole = (y == np.round(y)) & (np.abs(y) <= 2**53)  # 1.0 is the class that 1 is
+    return y.astype(np.int64) if whole.all() else y
 
 
 def type_of_labels(y: np.ndarray | None) -> LabelType | None:

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from jaxsvm.files.cells import (
+    is_word,
     looks_numeric,
     number_parser,
     number_problem,
@@ -46,6 +47,8 @@ def read_table(lines: list[str], options: ReadOptions) -> Dataset:
         y = parse_labels(
             labels, options.label_type, decimal, lambda row: f"line {line_numbers[row]}, {column}"
         )
+        if y.dtype.kind == "f" and not (columns.names or options.layout) and options.label is None:
+            _check_last_column_is_filled(rows)
     return Dataset(X, y, options.layout or _layout(columns, y))
 
 
@@ -85,6 +88,16 @@ def _decimal_mark(rows: Records, columns: Columns, options: ReadOptions) -> str:
     return "."
 
 
+def _check_last_column_is_filled(rows: Records) -> None:
+    """Stray delimiters after classes are harmless; after fractions they may be absent labels."""
+    ends = (rows.lines[record.line - 1].rstrip(" \n") for record in rows)
+    if all(end.endswith(rows.delimiter) for end in ends):
+        raise DataError(
+            "the last column, where the labels belong, is empty; "
+            "fill it, or choose the label column with the label option"
+        )
+
+
 def _padded(record: Record, columns: Columns) -> list[str]:
     lacking = columns.count - len(record.cells)
     if lacking < 0:
@@ -97,8 +110,15 @@ def _padded(record: Record, columns: Columns) -> list[str]:
 
 def _bad_cell(record: Record, columns: Columns, decimal: str) -> DataError:
     cells = _padded(record, columns)
+    if len(record.cells) == 1 < columns.count and is_word(cells[0]):
+        return DataError(
+            f"line {record.line} has only the text {cells[0][:40]!r} where {columns.count} "
+            "columns belong; remove it if it is a title or a note"
+        )
     problems = ((column, number_problem(cells[column], decimal)) for column in columns.features)
     column, problem = next((column, problem) for column, problem in problems if problem)
+    if is_word(cells[column]) and columns.label is not None:
+        problem += f"; only the label, taken from {columns.describe(columns.label)}, may be text"
     return DataError(f"line {record.line}, {columns.describe(column)}: {problem}")
 
 

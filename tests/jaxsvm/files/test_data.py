@@ -75,6 +75,7 @@ def test_gzip(read):
     ("cells", "labels"),
     [
         (["+1", "-1"], [1, -1]),
+        (["1.0", "-1.000"], [1, -1]),
         (["0.1", "2"], [0.1, 2.0]),
         (["9007199254740993", "9007199254740992"], [9007199254740993, 9007199254740992]),
         (["007", "7"], None),
@@ -126,6 +127,9 @@ def test_a_file_with_no_labels(read, header):
         ("1 000\t2\t1\n2 000\t3\t0\n", "line 1, column 1: '1 000' is not a number"),
         (",a,y\n0,1,1\n", "column 1 has no name"),
         ("a,a,y\n0,1,1\n", "more than one column named 'a'"),
+        ("1.5\t2.5\t\n3\t4\t\n", "last column.*is empty"),
+        ("Pets\n" + BARE, "line 1 has only the text 'Pets'.*title"),
+        ("kind,a\ncat,1\n", "'cat' is not a number; only the label, taken from column 2"),
         ("1\n2\n", "only one column"),
         ("a,b,y\n", "no rows"),
         ("\n", "no rows"),
