@@ -159,6 +159,19 @@ def scale_columns(X: Rows, scale: ArrayLike) -> Rows:
     return replace(X, values=X.values * jnp.broadcast_to(scale, (X.width,))[X.columns])
 
 
+def take_columns(X: Rows, columns: Array) -> Array:
+    """A few distinct columns of X, as a dense matrix."""
+    if not isinstance(X, SparseRows):
+        return jnp.asarray(X)[:, columns]
+    count = len(columns)
+    slot = jnp.full(X.width, count, jnp.int32).at[columns].set(jnp.arange(count, dtype=jnp.int32))
+
+    def fill(dense: Array, rows: Array, columns: Array, values: Array) -> Array:
+        return dense.at[rows[:, None], slot[columns]].add(values, mode="drop")
+
+    return _fold(X, fill, jnp.zeros((len(X), count), X.dtype))
+
+
 def matvec(X: Rows, w: Array) -> Array:
     """X @ w. For sparse rows it passes over their whole storage, and has every derivative."""
     if not isinstance(X, SparseRows):

@@ -57,10 +57,12 @@ class State(NamedTuple):
     iterate: Iterate
     best: Array
     violation: Array
+    target_size: Array
+    curvature: Array  # K's diagonal, made positive
     ridge: Array
     stalled: Array
     iterations: Array
-    unbounded: Array
+    diverged: Array
     done: Array
 
 
@@ -77,50 +79,52 @@ class _Direction(NamedTuple):
 
 def init(algebra: Algebra, qp: QP) -> State:
     """Start from a feasible point, with every variable of a group equally far across its box."""
-    curvature = _curvature(algebra)
-    target_size = _mean(jnp.abs(qp.target), qp.lower < qp.upper)
+    takes_part = qp.lower < qp.upper
+    anchor = jnp.where(jnp.isfinite(qp.lower), qp.lower, qp.upper)
+    count, *sums = _sums(takes_part, 1.0, jnp.abs(qp.target), jnp.abs(algebra.diagonal))
+    target_size, diagonal_size = (total / jnp.maximum(count, 1) for total in sums)
+    diagonal_size = jnp.where(diagonal_size > 0, diagonal_size, 1)
 
     # An infinite bound is replaced by one that leaves room for the group's total.
-    anchor = jnp.where(jnp.isfinite(qp.lower), qp.lower, qp.upper)
-    span = 2 * jnp.abs(qp.total - _group_sums(qp, anchor)).max()
-    span += jnp.where(target_size > 0, target_size, 1) / curvature.mean()
+    span = 2 * jnp.abs(qp.total - _sums(qp.members, anchor)[0])
+    span = _spread(qp, span + jnp.where(target_size > 0, target_size, 1) / diagonal_size)
     lower = jnp.where(jnp.isfinite(qp.lower), qp.lower, anchor - span)
     upper = jnp.where(jnp.isfinite(qp.upper), qp.upper, anchor + span)
 
     ends = jnp.stack([lower, upper])
-    sums = jax.vmap(lambda v: _group_sums(qp, v))(jnp.concatenate([ends, jnp.abs(ends)]))
+    sums = _exact_sums(qp, jnp.concatenate([ends, jnp.abs(ends)]))
     room = jnp.stack([qp.total - sums[0], sums[1] - qp.total])
-    cramped = _spread(qp, (room <= 64 * _EPS * sums[2:]).astype(float)) > 0  # no interior
-    slack = _spread(qp, room / jnp.where(sums[1] > sums[0], sums[1] - sums[0], 1)) * (upper - lower)
-    coef = jnp.where(slack[0] < slack[1], lower + slack[0], upper - slack[1])
-    coef = jnp.where(cramped[0], lower, jnp.where(cramped[1], upper, coef))
-    moves = (lower < upper) & ~cramped[0] & ~cramped[1]
-    bounded = moves & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
+    room = jnp.where(room > 64 * _EPS * sums[2:], room, 0)  # a group may have no interior
+    slack = _spread(qp, room / jnp.where(room.sum(0) > 0, room.sum(0), 1)) * (upper - lower)
+    coef = jnp.where(slack[0] <= slack[1], lower + slack[0], upper - slack[1])
+    bounded = (slack[0] > 0) & (slack[1] > 0) & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
 
     residual = qp.target - algebra.product(coef.sum(0))
-    offset = _group_sums(qp, jnp.where(moves, residual, 0)) / jnp.maximum(_group_sums(qp, moves), 1)
-    size = _mean(jnp.abs(residual - _spread(qp, offset)), moves)
-    size = jnp.where(target_size > 0, jnp.sqrt(size * target_size), size)
-    slack = jnp.where(bounded, slack, 1)
-    dual = jnp.where(bounded, size * _mean(slack, bounded) / slack, 0)
     violation = _violation(qp, coef, residual)
+    dual_size = jnp.where(target_size > 0, 2 * target_size, violation)
+    centre = dual_size * _sums(bounded[0] | bounded[1], slack.min(0))[0] / count
+    slack = jnp.where(bounded, slack, 1)
     return State(
-        iterate=Iterate(coef, offset, slack, dual),
+        iterate=Iterate(
+            coef, jnp.zeros_like(qp.total), slack, jnp.where(bounded, centre / slack, 0)
+        ),
         best=coef,
         violation=violation,
+        target_size=target_size,
+        curvature=jnp.where(algebra.diagonal > 0, algebra.diagonal, diagonal_size),
         ridge=jnp.asarray(_FIRST_RIDGE, float),
         stalled=jnp.asarray(0, int),
         iterations=jnp.asarray(0, int),
-        unbounded=jnp.asarray(False),
+        diverged=jnp.asarray(False),
         done=~(violation > 0),
     )
 
 
 def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
-    """Factorise once and take one step. `state.best` is the answer once `state.done`."""
+    """Factorise once and take one step."""
     old = state.iterate
     residual = qp.target - algebra.product(old.coef.sum(0))
-    predictor, direction = _directions(algebra, qp, old, residual, state.ridge)
+    direction = _direction(algebra, qp, old, residual, state.ridge * state.curvature)
 
     length = jnp.minimum(1, _TO_BOUNDARY * direction.reach)
     new = Iterate(
@@ -129,40 +133,44 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
         old.slack * (1 + length * direction.slack_rate),
         old.dual * (1 + length * direction.dual_rate),
     )
-    gap = (new.slack * new.dual).sum()
-    sound = jnp.isfinite(gap + new.offset.sum())
+    gap, size, noise, descent = _sums(
+        qp.lower < qp.upper,
+        (new.slack * new.dual).sum(0),
+        jnp.abs(new.coef),
+        jnp.where(jnp.isinf(qp.upper - qp.lower), _EPS * jnp.abs(old.coef) * state.curvature, 0),
+        old.coef * (residual - qp.target / 2),
+    )
+    sound = jnp.isfinite(gap + size)
+    closed = gap <= jnp.maximum(1e-3 * tol, _EPS) * size
 
-    rounded = _round_to_bounds(qp, old, predictor)
+    rounded = _round_to_bounds(qp, old, direction)
     violation = _violation(qp, rounded, qp.target - algebra.product(rounded.sum(0)))
     # Within tol, a later point is better: it has more of its variables at their bounds.
     improved = sound & (violation < jnp.maximum(state.violation, tol))
     violation = jnp.where(improved, violation, state.violation)
-
-    size = jnp.abs(old.coef)
-    closed = gap <= jnp.maximum(1e-3 * tol, _EPS) * size.sum()
-    stalled = jnp.where(closed & (violation >= 0.9 * state.violation), state.stalled + 1, 0)
-    ridge = jnp.where(sound, state.ridge, 100 * state.ridge)
+    solved = violation <= jnp.where(closed, tol, 0)
 
     # On an unbounded problem the coefficients grow until their rounding error rivals the targets.
-    noise = _EPS * jnp.where(jnp.isinf(qp.upper - qp.lower), size * _curvature(algebra), 0).sum()
-    target_size = _mean(jnp.abs(qp.target), qp.lower < qp.upper)
-    still_falling = (old.coef * (residual - qp.target / 2)).sum() > 0
-    unbounded = (noise > 0.01 * target_size) & still_falling & (violation > tol)
-
-    solved = violation <= jnp.where(closed, tol, 0)
-    stuck = (
-        (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (state.iterations + 1 >= MAX_ITERATIONS)
-    )
-    return State(
+    diverged = (noise > 0.01 * state.target_size) & (descent > 0)
+    stalled = jnp.where(closed & (violation >= 0.9 * state.violation), state.stalled + 1, 0)
+    ridge = jnp.where(sound, state.ridge, 100 * state.ridge)
+    iterations = state.iterations + 1
+    stuck = (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (iterations >= MAX_ITERATIONS)
+    return state._replace(
         iterate=_choose(sound, new, old),
         best=jnp.where(improved, rounded, state.best),
         violation=violation,
         ridge=ridge,
         stalled=stalled,
-        iterations=state.iterations + 1,
-        unbounded=unbounded,
-        done=solved | stuck | unbounded,
+        iterations=iterations,
+        diverged=diverged,
+        done=solved | stuck | diverged,
     )
+
+
+def finish(state: State, tol: float | Array) -> tuple[Array, Array]:
+    """The best coefficients so far, and whether the QP is unbounded as far as float64 can tell."""
+    return state.best, state.diverged & (state.violation > tol)
 
 
 def solve_dense(K: Array, qp: QP, tol: float | Array) -> tuple[Array, Array, Array]:
@@ -171,50 +179,55 @@ def solve_dense(K: Array, qp: QP, tol: float | Array) -> tuple[Array, Array, Arr
     Returns the coefficients, the number of factorisations, and whether the QP is unbounded. The
     coefficients are always feasible; they may miss `tol` if K is indefinite or float64 too coarse.
     """
+    algebra = dense_algebra(K)
+    state = lax.while_loop(
+        lambda state: ~state.done, lambda state: step(algebra, qp, state, tol), init(algebra, qp)
+    )
+    coef, unbounded = finish(state, tol)
+    return coef, state.iterations, unbounded
+
+
+def dense_algebra(K: Array) -> Algebra:
+    """The algebra of an explicit symmetric K."""
+
+    def product(c: Array) -> Array:
+        return jnp.matmul(K, c, precision=lax.Precision.HIGHEST)
 
     def factor(weight: Array) -> Callable[[Array], Array]:
         root = jnp.sqrt(weight)
         solve = cholesky_solver(root[:, None] * K * root[None, :])
         return lambda right: root * solve(root * right)
 
-    def product(c: Array) -> Array:
-        return jnp.matmul(K, c, precision=lax.Precision.HIGHEST)
-
-    algebra = Algebra(jnp.diagonal(K), product, factor, correctors=2)
-    state = lax.while_loop(
-        lambda state: ~state.done, lambda state: step(algebra, qp, state, tol), init(algebra, qp)
-    )
-    return state.best, state.iterations, state.unbounded
+    return Algebra(jnp.diagonal(K), product, factor, correctors=2)
 
 
 def cholesky_solver(matrix: Array) -> Callable[[Array], Array]:
     """Factorise I + matrix, which is symmetric, and return the function that solves with it."""
-    # The transposes cost nothing and spare copies, because LAPACK stores by column.
-    shifted = matrix + jnp.eye(len(matrix), dtype=matrix.dtype)
-    upper = lax.linalg.cholesky(shifted.T, symmetrize_input=False).T
-    return lambda right: jax.scipy.linalg.cho_solve((upper.T, True), right)
+    # The transpose spares a copy, because LAPACK stores by column.
+    shifted = (matrix + jnp.eye(len(matrix), dtype=matrix.dtype)).T
+    lower = lax.linalg.cholesky(shifted, symmetrize_input=False)
+    return lambda right: jax.scipy.linalg.cho_solve((lower, True), right)
 
 
-def _directions(
+def _direction(
     algebra: Algebra, qp: QP, point: Iterate, residual: Array, ridge: Array
-) -> tuple[_Direction, _Direction]:
-    """The predictor, which aims straight at the optimum, and the corrected direction."""
+) -> _Direction:
+    """Aim straight at the optimum, then correct for curvature and to keep clear of the bounds."""
     bounded = point.dual > 0
     products = point.slack * point.dual
-    mean_product = _mean(products, bounded)
     inverse_slack = jnp.where(bounded, jnp.array([1.0, -1.0])[:, None, None] / point.slack, 0)
     stiffness = (point.dual / point.slack).sum(0)
-    weight = jnp.where(stiffness > 0, 1 / (stiffness + ridge * _curvature(algebra)), 0)
+    weight = jnp.where(stiffness > 0, 1 / (stiffness + ridge), 0)
     solve = _newton_solver(algebra, qp, weight)
     right = residual - _spread(qp, point.offset)
-    deficit = qp.total - _group_sums(qp, point.coef)
+    deficit = qp.total - _exact_sums(qp, point.coef)
 
     def towards(aim: Array) -> _Direction:
         pull = aim * inverse_slack
         coef, offset = solve(right + pull[0] + pull[1], deficit)
         slack_rate = coef * inverse_slack
         dual_rate = jnp.where(bounded, aim / products - 1 - slack_rate, 0)
-        reach = 1 / jnp.maximum(-jnp.minimum(slack_rate, dual_rate).min(), 0.5)
+        reach = -1 / jnp.minimum(slack_rate, dual_rate).min(initial=-0.5)
         return _Direction(aim, coef, offset, slack_rate, dual_rate, reach)
 
     def products_after(direction: _Direction, length: Array) -> Array:
@@ -222,22 +235,22 @@ def _directions(
 
     # One loop serves the predictor and all correctors, so that the solve is compiled once.
     def correct(count: Array, carry: tuple) -> tuple:
-        predictor, best, aim, centre = carry
+        best, aim, centre = carry
         trial = towards(aim)
-        predictor = _choose(count == 0, trial, predictor)
         best = _choose((count < 2) | (trial.reach > best.reach), trial, best)
         length = jnp.minimum(1, best.reach)
-        shrinkage = _mean(products_after(best, length), bounded) / mean_product
-        centre = jnp.where(count == 0, mean_product * jnp.minimum(shrinkage, 1) ** 3, centre)
+        pairs, gap, gap_after = _sums(
+            weight > 0, *(v.sum(0) for v in (bounded, products, products_after(best, length)))
+        )
+        centre = jnp.where(count == 0, gap / pairs * jnp.minimum(gap_after / gap, 1) ** 4, centre)
         mehrotra = centre - products * best.slack_rate * best.dual_rate
         ahead = products_after(best, jnp.minimum(1, 1.5 * length + 0.1))
         nudge = jnp.maximum(jnp.clip(ahead, 0.1 * centre, 10 * centre) - ahead, -10 * centre)
-        return predictor, best, jnp.where(count == 0, mehrotra, best.aim + nudge), centre
+        return best, jnp.where(count == 0, mehrotra, best.aim + nudge), centre
 
     zero = jnp.zeros_like(products)
-    blank = _Direction(zero, point.coef, point.offset, zero, zero, mean_product)
-    carry = lax.fori_loop(0, 2 + algebra.correctors, correct, (blank, blank, zero, mean_product))
-    return carry[0], carry[1]
+    blank = _Direction(zero, point.coef, point.offset, zero, zero, jnp.zeros(()))
+    return lax.fori_loop(0, 2 + algebra.correctors, correct, (blank, zero, blank.reach))[0]
 
 
 def _newton_solver(
@@ -255,34 +268,34 @@ def _newton_solver(
         return coef
 
     responses = lax.map(solve_sides, qp.members.astype(weight.dtype))
-    schur = jax.vmap(lambda response: _group_sums(qp, response), out_axes=1)(responses)
+    schur = jnp.stack(_sums(qp.members, *responses), axis=1)
     schur += jnp.diag(jnp.diagonal(schur) == 0)  # a group in which nothing can move
 
     def solve(right: Array, sums: Array) -> tuple[Array, Array]:
         coef = solve_sides(right)
-        excess = _group_sums(qp, coef) - sums
+        excess = _sums(qp.members, coef)[0] - sums
         offset = excess / schur[0] if len(sums) == 1 else jnp.linalg.solve(schur, excess)
         return coef - (offset[:, None, None] * responses).sum(0), offset
 
     return solve
 
 
-def _round_to_bounds(qp: QP, point: Iterate, predictor: _Direction) -> Array:
+def _round_to_bounds(qp: QP, point: Iterate, direction: _Direction) -> Array:
     """The predicted optimum, feasible and with its non-free variables exactly at their bounds."""
     # A bound is active if its slack falls faster than its dual: Tapia's test, which has no scale.
-    active = predictor.slack_rate < predictor.dual_rate
-    coef = jnp.clip(point.coef + predictor.coef, qp.lower, qp.upper)
+    active = direction.slack_rate < direction.dual_rate
+    coef = jnp.clip(point.coef + direction.coef, qp.lower, qp.upper)
     coef = jnp.where(active[0], qp.lower, jnp.where(active[1], qp.upper, coef))
 
     # The free variables restore each group's sum, or all variables if those lack the room.
-    deficit = qp.total - _group_sums(qp, coef)
-    rounding = 8 * _EPS * _group_sums(qp, jnp.abs(coef))
+    deficit = qp.total - _exact_sums(qp, coef)
     room = jnp.where(_spread(qp, deficit) > 0, qp.upper - coef, coef - qp.lower)
-    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + _spread(qp, jnp.abs(deficit)), room)
+    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + jnp.abs(_spread(qp, deficit)), room)
     free_room = jnp.where((qp.lower < coef) & (coef < qp.upper), room, 0)
-    lack = jnp.abs(deficit) - rounding - _group_sums(qp, free_room)
-    room = jnp.where(_spread(qp, lack) > 0, room, free_room)
-    total_room = _group_sums(qp, room)
+    size, free_total, total = _sums(qp.members, jnp.abs(coef), free_room, room)
+    enough = free_total >= jnp.abs(deficit) - 8 * _EPS * size
+    room = jnp.where(_spread(qp, enough), free_room, room)
+    total_room = jnp.where(enough, free_total, total)
     coef += room * _spread(qp, deficit / jnp.where(total_room > 0, total_room, 1))
     return jnp.clip(coef, qp.lower, qp.upper)
 
@@ -292,23 +305,24 @@ def _violation(qp: QP, coef: Array, residual: Array) -> Array:
     return (least - greatest).max()
 
 
-def _curvature(algebra: Algebra) -> Array:
-    """K's diagonal as a positive scale for each row."""
-    size = jnp.abs(algebra.diagonal)
-    return jnp.where(size > 0, size, jnp.where(size.max() > 0, size.max(), 1))
+def _sums(mask: Array, *values: Array | float) -> tuple[Array, ...]:
+    """Sum each of `values` over the variables in `mask`, which may have a first axis of groups."""
+    # One reduction with many operands compiles to one kernel; each `sum` would take about four.
+    terms = tuple(
+        jnp.where(mask, jnp.broadcast_to(v, mask.shape), 0).astype(float) for v in (*values, 0.0)
+    )
+    axes = (mask.ndim - 2, mask.ndim - 1)
+    return lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), axes)[:-1]
 
 
-def _group_sums(qp: QP, values: Array) -> Array:
-    return jnp.where(qp.members, values[None], 0).sum((1, 2))
+def _exact_sums(qp: QP, values: Array) -> Array:
+    """Each group's sum on a new last axis, with less rounding error than `_sums` has."""
+    return jnp.stack([jnp.where(members, values, 0).sum((-2, -1)) for members in qp.members], -1)
 
 
 def _spread(qp: QP, values: Array) -> Array:
     """Give each variable its group's value, from the last axis of `values`."""
     return jnp.where(qp.group == 0, values[..., :1, None], values[..., -1:, None])
-
-
-def _mean(values: Array, mask: Array) -> Array:
-    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
 
 
 def _choose(condition: Array, chosen: _Tree, other: _Tree) -> _Tree:
