@@ -185,11 +185,25 @@ def rmatvec(X: Rows, c: Array) -> Array:
     if not isinstance(X, SparseRows):
         return jnp.matmul(c, X, precision=lax.Precision.HIGHEST)
     terms = X.values * jax.ops.segment_sum(c, X.start, len(X.owner))[X.owner][:, None]
-    return (
-        jnp.zeros(X.width, terms.dtype)
-        .at[X.columns]
-        .add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
-    )
+    return _add_at(jnp.zeros(X.width, terms.dtype), X.columns, terms)
+
+
+def normal_matrix(X: SparseRows, weight: Array) -> Array:
+    """X.T @ diag(weight) @ X as a dense matrix, from the pairs of entries in each row."""
+    X = jax.tree.map(jnp.asarray, X)
+
+    def add(normal: Array, rows: Array, columns: Array, values: Array) -> Array:
+        start, count = X.start[rows], X.count[rows]
+
+        def add_pairs(k: Array, normal: Array) -> Array:
+            others = jnp.where(k < count, weight[rows], 0)[:, None] * X.values[start + k]
+            places = columns[:, :, None] * X.width + X.columns[start + k][:, None, :]
+            return _add_at(normal, places, values[:, :, None] * others[:, None, :])
+
+        return lax.fori_loop(jnp.int32(0), count.max(), add_pairs, normal)
+
+    # Small chunks, because each takes as many turns as its longest row has segments.
+    return _fold(X, add, jnp.zeros(X.width**2, weight.dtype), 16).reshape(X.width, X.width)
 
 
 def _add_sparse_products(total: Array, Z: SparseRows, block: SparseRows) -> Array:
@@ -228,14 +242,19 @@ def _add_products(
     return _fold(Z, add, total)
 
 
-def _fold(X: SparseRows, add: Callable[[Array, Array, Array, Array], Array], total: Array) -> Array:
+def _fold(
+    X: SparseRows,
+    add: Callable[[Array, Array, Array, Array], Array],
+    total: Array,
+    size: int = _CHUNK,
+) -> Array:
     """Apply `add(total, rows, columns, values)` to each chunk of X's segments."""
     if len(X) == 0:
         return total
     X = jax.tree.map(jnp.asarray, X)
     ends = jnp.cumsum(X.count)
     shift = X.start + X.count - ends
-    size = min(_CHUNK, len(X.values), 8 * len(X))
+    size = min(size, len(X.values), 8 * len(X))
 
     def add_chunk(chunk: Array, total: Array) -> Array:
         places = chunk * size + jnp.arange(size, dtype=ends.dtype)
@@ -249,6 +268,10 @@ def _fold(X: SparseRows, add: Callable[[Array, Array, Array, Array], Array], tot
 
 def _take(array: Array, indices: Array) -> Array:
     return jnp.asarray(array).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add_at(array: Array, indices: Array, terms: Array) -> Array:
+    return array.at[indices].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -18,7 +18,9 @@ from jaxsvm.solver.qp import QP, offset_interval
 MAX_ITERATIONS = 200
 _EPS = 2.0**-52
 _PATIENCE = 8  # steps without a better answer, once the gap is closed
-_FIRST_RIDGE, _LAST_RIDGE = 1e-14, 1e-4  # relative to K's diagonal
+# The Newton systems get a ridge, relative to K's diagonal. It moves no solution, but below about
+# 1e-14 their rounding errors grow from step to step. It is raised when a factorisation fails.
+_FIRST_RIDGE, _LAST_RIDGE = 3e-13, 1e-4
 _TO_BOUNDARY = 0.995
 _Tree = TypeVar("_Tree")
 

@@ -4,11 +4,11 @@ How the Newton systems are solved depends on the shape of X:
 
 - Tall data uses the normal equations of its features (Ferris and Munson 2002).
 - A few wide dense rows use their Gram matrix.
-- Sparse or very large data uses conjugate gradients, preconditioned by the normal equations of the
-  heaviest columns and by the diagonal that the other columns leave.
+- Wide sparse data, and dense data that is large both ways, uses conjugate gradients. They are
+  preconditioned by the normal equations of the heaviest columns and the diagonal of the rest.
 
-The columns that are factorised are centred, so that a large offset costs no digits. That leaves
-the solution as it is, because the coefficients have a fixed sum. X may be stored in float32; all
+Columns that are held dense are centred, so that a large offset costs no digits. That leaves the
+solution as it is, because the coefficients have a fixed sum. X may be stored in float32; all
 arithmetic is in float64.
 """
 
@@ -26,7 +26,8 @@ from jaxsvm.sparse import Rows, SparseRows
 
 _LARGEST_FACTOR = 4096  # rows of a matrix that is factorised
 _LARGEST_COPY = 2**26  # entries
-_NARROW, _HEAVY = 512, 64  # columns: all of a narrow sparse matrix count as heavy
+_NARROW, _WIDE = 256, 2048  # columns of a sparse matrix: made dense up to one, CG past the other
+_HEAVY = 64  # columns
 _TILE_ENTRIES = 65536
 _CG_REDUCTION, _CG_STEPS = 1e-2, 1000
 
@@ -92,6 +93,24 @@ class _Centred(NamedTuple):
         return lax.fori_loop(0, count, visit, first)
 
 
+class _Uncentred(NamedTuple):
+    """The same operations on sparse rows, which centring would fill in."""
+
+    X: SparseRows
+
+    def matvec(self, w: Array) -> Array:
+        return sparse.matvec(self.X, w)
+
+    def rmatvec(self, c: Array) -> Array:
+        return sparse.rmatvec(self.X, c)
+
+    def squared_norms(self) -> Array:
+        return sparse.squared_norms(self.X.astype(float))
+
+    def normal_matrix(self, weight: Array) -> Array:
+        return sparse.normal_matrix(self.X, weight)
+
+
 class _Features(NamedTuple):
     """What is computed once from X. A part that the shape of X does not call for is None."""
 
@@ -144,41 +163,45 @@ def step(X: Rows, qp: QP, state: State, tol: float | Array) -> State:
 def finish(X: Rows, qp: QP, state: State, tol: float | Array) -> tuple[Array, Array, Array]:
     """The best coefficients so far, the scores X @ weights, and whether the QP is unbounded."""
     coef, unbounded = interior.finish(state.method, tol)
-    return coef, _matvec(X, weights(X, qp, state)), unbounded
+    return coef, _as_given(X).matvec(weights(X, qp, state)), unbounded
 
 
 def weights(X: Rows, qp: QP, state: State) -> Array:
     """Xᵀc for the coefficients of `finish`, free of the rounding error that offsets would cause."""
     features, c = state.features, state.method.best.sum(0)
     w = _heavy_part(X, features).rmatvec(c) + qp.total.sum() * features.mean
-    return w if features.columns is None else _rmatvec(X, c).at[features.columns].set(w)
+    return w if features.columns is None else _as_given(X).rmatvec(c).at[features.columns].set(w)
 
 
 def _prepare(X: Rows, takes_part: Array) -> _Features:
     rows, width = X.shape
     share = takes_part / jnp.maximum(takes_part.sum(dtype=float), 1)
     columns, heavy, light_norms = None, X, jnp.zeros(rows)
-    if isinstance(X, SparseRows) or min(rows, width) > _LARGEST_FACTOR:
-        count = min(width if width <= _NARROW else _HEAVY, max(_LARGEST_COPY // rows, 1))
+    narrow = width <= _NARROW and rows * width <= _LARGEST_COPY
+    if isinstance(X, SparseRows) and narrow:
+        heavy = sparse.take_columns(X, jnp.arange(width))
+    elif isinstance(X, SparseRows) and width <= _WIDE:
+        return _Features(None, jnp.zeros(width), None, None, light_norms)
+    elif isinstance(X, SparseRows) or min(rows, width) > _LARGEST_FACTOR:
+        count = min(_HEAVY, max(_LARGEST_COPY // rows, 1))
         squares = replace(X, values=X.values**2) if isinstance(X, SparseRows) else X**2
-        columns = lax.top_k(_rmatvec(squares, share), count)[1]
+        columns = lax.top_k(_as_given(squares).rmatvec(share), count)[1]
         heavy = sparse.take_columns(X, columns)
-        light_norms = _matvec(squares, jnp.ones(width).at[columns].set(0))
+        light_norms = _as_given(squares).matvec(jnp.ones(width).at[columns].set(0))
 
-    mean = _rmatvec(heavy, share)
+    mean = _as_given(heavy).rmatvec(share)
     copy = gram = None
-    if columns is None and rows < width:
+    if heavy is X and rows < width:
         gram = sparse.inner(heavy - mean[None], heavy - mean[None])
     elif columns is not None or rows * width <= _LARGEST_COPY:
         copy = (heavy - mean[None]).T  # products with it are four times as fast
     return _Features(columns, mean, copy, gram, light_norms)
 
 
-def _heavy_part(X: Rows, features: _Features) -> _Centred:
+def _heavy_part(X: Rows, features: _Features) -> _Centred | _Uncentred:
     if features.copy is not None:
         return _Centred(features.copy, features.mean, is_copy=True)
-    assert not isinstance(X, SparseRows)
-    return _Centred(X, features.mean)
+    return _Uncentred(X) if isinstance(X, SparseRows) else _Centred(X, features.mean)
 
 
 def _algebra(X: Rows, features: _Features, diagonal: Array) -> interior.Algebra:
@@ -193,11 +216,11 @@ def _algebra(X: Rows, features: _Features, diagonal: Array) -> interior.Algebra:
         solve = interior.cholesky_solver(heavy.normal_matrix(weight))
         return lambda right: weight * (right - heavy.matvec(solve(heavy.rmatvec(weight * right))))
 
-    if columns is None or len(columns) == X.shape[1]:
+    if columns is None:
         return interior.Algebra(diagonal, heavy_product, heavy_factor, correctors=2)
 
     def product(c: Array) -> Array:
-        return heavy_product(c) + _matvec(X, _rmatvec(X, c).at[columns].set(0))
+        return heavy_product(c) + _as_given(X).matvec(_as_given(X).rmatvec(c).at[columns].set(0))
 
     def factor(weight: Array) -> Callable[[Array], Array]:
         stiffness = jnp.where(weight > 0, 1 / weight, 0)
@@ -232,15 +255,6 @@ def _conjugate_gradients(
     return lax.while_loop(unfinished, iterate, (0, zero, right, zero, 1.0, 0.0))[1]
 
 
-def _matvec(X: Rows, w: Array) -> Array:
-    """X @ w, with no float64 copy of a dense X."""
-    if isinstance(X, SparseRows):
-        return sparse.matvec(X, w)
-    return _Centred(X, jnp.zeros(X.shape[1])).matvec(w)
-
-
-def _rmatvec(X: Rows, c: Array) -> Array:
-    """X.T @ c, with no float64 copy of a dense X."""
-    if isinstance(X, SparseRows):
-        return sparse.rmatvec(X, c)
-    return _Centred(X, jnp.zeros(X.shape[1])).rmatvec(c)
+def _as_given(X: Rows) -> _Centred | _Uncentred:
+    """Products with X itself, which make no float64 copy of it."""
+    return _Uncentred(X) if isinstance(X, SparseRows) else _Centred(X, jnp.zeros(X.shape[1]))

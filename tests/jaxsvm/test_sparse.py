@@ -105,3 +105,11 @@ def test_gradients_pass_by_and_through_sparse_products():
     actual = gradient(0.1, jnp.ones(50), SparseRows.from_scipy(matrix))
     for a, b in zip(actual, gradient(0.1, jnp.ones(50), matrix.toarray()), strict=True):
         assert_allclose(a, b, atol=1e-10)
+
+
+def test_normal_matrix_and_columns_of_taken_rows():
+    matrix, rows = uneven(20, 200), np.array([5, 0, 19, 5, 7])
+    X, dense = SparseRows.from_scipy(matrix)[rows], matrix.toarray()[rows]
+    weight, columns = jnp.arange(1.0, 6), np.array([199, 0, 3])
+    assert_allclose(sparse.normal_matrix(X, weight), dense.T @ np.diag(weight) @ dense, atol=1e-10)
+    assert_array_equal(sparse.take_columns(X, columns), dense[:, columns])
