@@ -1,12 +1,13 @@
 """A primal-dual interior-point method for the QP, with the linear algebra left to the caller.
 
 It is Mehrotra's predictor-corrector method (1992) with Gondzio's centrality correctors (1996).
-Its iterates never touch a bound, so each step also rounds its prediction onto the bounds that it
-is heading for. The rounded point with the least KKT violation is the answer. All of it needs
-float64.
+Its iterates never touch a bound, so each of the last steps also rounds its prediction onto the
+bounds that it is heading for. The point with the least KKT violation is the answer. All of it
+needs float64.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,11 +18,12 @@ from jaxsvm.solver.qp import QP, offset_interval
 
 MAX_ITERATIONS = 200
 _EPS = 2.0**-52
-_PATIENCE = 8  # steps without a better answer, once the gap is closed
+_PATIENCE = 6  # steps without a better answer, once the gap is negligible
 # The Newton systems get a ridge, relative to K's diagonal. It moves no solution, but below about
 # 1e-14 their rounding errors grow from step to step. It is raised when a factorisation fails.
 _FIRST_RIDGE, _LAST_RIDGE = 3e-13, 1e-4
 _TO_BOUNDARY = 0.995
+_NEAR = 1e-6  # the fraction of the first duality gap below which rounding starts
 _Tree = TypeVar("_Tree")
 
 
@@ -54,11 +56,12 @@ class Iterate(NamedTuple):
 
 
 class State(NamedTuple):
-    """The iterate, and the best rounded point so far with its KKT violation."""
+    """The iterate, and the best point so far with its KKT violation."""
 
     iterate: Iterate
     best: Array
     violation: Array
+    first_gap: Array
     target_size: Array
     curvature: Array  # K's diagonal, made positive
     ridge: Array
@@ -97,14 +100,14 @@ def init(algebra: Algebra, qp: QP) -> State:
     sums = _exact_sums(qp, jnp.concatenate([ends, jnp.abs(ends)]))
     room = jnp.stack([qp.total - sums[0], sums[1] - qp.total])
     room = jnp.where(room > 64 * _EPS * sums[2:], room, 0)  # a group may have no interior
-    slack = _spread(qp, room / jnp.where(room.sum(0) > 0, room.sum(0), 1)) * (upper - lower)
+    slack = _spread(qp, room / jnp.where(_add_up(room) > 0, _add_up(room), 1)) * (upper - lower)
     coef = jnp.where(slack[0] <= slack[1], lower + slack[0], upper - slack[1])
     bounded = (slack[0] > 0) & (slack[1] > 0) & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
 
-    residual = qp.target - algebra.product(coef.sum(0))
+    residual = qp.target - algebra.product(_add_up(coef))
     violation = _violation(qp, coef, residual)
     dual_size = jnp.where(target_size > 0, 2 * target_size, violation)
-    centre = dual_size * _sums(bounded[0] | bounded[1], slack.min(0))[0] / count
+    centre = dual_size * _sums(bounded[0] | bounded[1], jnp.minimum(slack[0], slack[1]))[0] / count
     slack = jnp.where(bounded, slack, 1)
     return State(
         iterate=Iterate(
@@ -112,6 +115,7 @@ def init(algebra: Algebra, qp: QP) -> State:
         ),
         best=coef,
         violation=violation,
+        first_gap=centre * count,
         target_size=target_size,
         curvature=jnp.where(algebra.diagonal > 0, algebra.diagonal, diagonal_size),
         ridge=jnp.asarray(_FIRST_RIDGE, float),
@@ -125,7 +129,7 @@ def init(algebra: Algebra, qp: QP) -> State:
 def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     """Factorise once and take one step."""
     old = state.iterate
-    residual = qp.target - algebra.product(old.coef.sum(0))
+    residual = qp.target - algebra.product(_add_up(old.coef))
     direction = _direction(algebra, qp, old, residual, state.ridge * state.curvature)
 
     length = jnp.minimum(1, _TO_BOUNDARY * direction.reach)
@@ -137,30 +141,40 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     )
     gap, size, noise, descent = _sums(
         qp.lower < qp.upper,
-        (new.slack * new.dual).sum(0),
+        _add_up(new.slack * new.dual),
         jnp.abs(new.coef),
         jnp.where(jnp.isinf(qp.upper - qp.lower), _EPS * jnp.abs(old.coef) * state.curvature, 0),
         old.coef * (residual - qp.target / 2),
     )
     sound = jnp.isfinite(gap + size)
-    closed = gap <= jnp.maximum(1e-3 * tol, _EPS) * size
+    small_gap = jnp.maximum(1e-3 * tol, _EPS) * size
+    closed = gap <= small_gap
 
-    rounded = _round_to_bounds(qp, old, direction)
-    violation = _violation(qp, rounded, qp.target - algebra.product(rounded.sum(0)))
+    def rounded() -> tuple[Array, Array]:
+        coef = _round_to_bounds(qp, old, direction)
+        return coef, qp.target - algebra.product(_add_up(coef))
+
+    # Far from the optimum, rounding would cost time and spoil the answer of an interrupted solve.
+    near = closed | (gap <= _NEAR * state.first_gap)
+    candidate, its_residual = lax.cond(
+        near, rounded, lambda: (jnp.clip(old.coef, qp.lower, qp.upper), residual)
+    )
+    violation = _violation(qp, candidate, its_residual)
     # Within tol, a later point is better: it has more of its variables at their bounds.
-    improved = sound & (violation < jnp.maximum(state.violation, tol))
+    improved = sound & (~near | (violation < jnp.maximum(state.violation, tol)))
     violation = jnp.where(improved, violation, state.violation)
     solved = violation <= jnp.where(closed, tol, 0)
 
     # On an unbounded problem the coefficients grow until their rounding error rivals the targets.
     diverged = (noise > 0.01 * state.target_size) & (descent > 0)
-    stalled = jnp.where(closed & (violation >= 0.9 * state.violation), state.stalled + 1, 0)
+    idle = (gap <= 1e-6 * small_gap) & (violation >= 0.9 * state.violation)
+    stalled = jnp.where(idle, state.stalled + 1, 0)
     ridge = jnp.where(sound, state.ridge, 100 * state.ridge)
     iterations = state.iterations + 1
     stuck = (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (iterations >= MAX_ITERATIONS)
     return state._replace(
         iterate=_choose(sound, new, old),
-        best=jnp.where(improved, rounded, state.best),
+        best=jnp.where(improved, candidate, state.best),
         violation=violation,
         ridge=ridge,
         stalled=stalled,
@@ -218,7 +232,7 @@ def _direction(
     bounded = point.dual > 0
     products = point.slack * point.dual
     inverse_slack = jnp.where(bounded, jnp.array([1.0, -1.0])[:, None, None] / point.slack, 0)
-    stiffness = (point.dual / point.slack).sum(0)
+    stiffness = _add_up(point.dual / point.slack)
     weight = jnp.where(stiffness > 0, 1 / (stiffness + ridge), 0)
     solve = _newton_solver(algebra, qp, weight)
     right = residual - _spread(qp, point.offset)
@@ -242,7 +256,8 @@ def _direction(
         best = _choose((count < 2) | (trial.reach > best.reach), trial, best)
         length = jnp.minimum(1, best.reach)
         pairs, gap, gap_after = _sums(
-            weight > 0, *(v.sum(0) for v in (bounded, products, products_after(best, length)))
+            weight > 0,
+            *(_add_up(v) for v in (bounded.astype(float), products, products_after(best, length))),
         )
         centre = jnp.where(count == 0, gap / pairs * jnp.minimum(gap_after / gap, 1) ** 4, centre)
         mehrotra = centre - products * best.slack_rate * best.dual_rate
@@ -259,12 +274,12 @@ def _newton_solver(
     algebra: Algebra, qp: QP, weight: Array
 ) -> Callable[[Array, Array], tuple[Array, Array]]:
     """Solve Kc + coef / weight + offset = right for coef and offset, given coef's group sums."""
-    row_weight = weight.sum(0)
+    row_weight = _add_up(weight)
     share = weight / jnp.where(row_weight > 0, row_weight, 1)
     solve_rows = algebra.factor(row_weight)
 
     def solve_sides(right: Array) -> Array:
-        coef = share * solve_rows((share * right).sum(0))
+        coef = share * solve_rows(_add_up(share * right))
         if len(weight) == 2:  # the two sides of a row can also move against each other
             coef += weight * share[::-1] * (right - right[::-1])
         return coef
@@ -277,7 +292,7 @@ def _newton_solver(
         coef = solve_sides(right)
         excess = _sums(qp.members, coef)[0] - sums
         offset = excess / schur[0] if len(sums) == 1 else jnp.linalg.solve(schur, excess)
-        return coef - (offset[:, None, None] * responses).sum(0), offset
+        return coef - _add_up(offset[:, None, None] * responses), offset
 
     return solve
 
@@ -307,9 +322,15 @@ def _violation(qp: QP, coef: Array, residual: Array) -> Array:
     return (least - greatest).max()
 
 
+def _add_up(values: Array) -> Array:
+    """Sum over a short first axis. Unlike `sum(0)`, this fuses with its neighbours."""
+    return reduce(jnp.add, values)
+
+
 def _sums(mask: Array, *values: Array | float) -> tuple[Array, ...]:
     """Sum each of `values` over the variables in `mask`, which may have a first axis of groups."""
-    # One reduction with many operands compiles to one kernel; each `sum` would take about four.
+    # A reduction with several operands compiles to one kernel, where each `sum` takes about four.
+    # The extra zero ensures that there are several.
     terms = tuple(
         jnp.where(mask, jnp.broadcast_to(v, mask.shape), 0).astype(float) for v in (*values, 0.0)
     )

@@ -28,7 +28,7 @@ _LARGEST_FACTOR = 4096  # rows of a matrix that is factorised
 _LARGEST_COPY = 2**26  # entries
 _NARROW, _WIDE = 256, 2048  # columns of a sparse matrix: made dense up to one, CG past the other
 _HEAVY = 64  # columns
-_TILE_ENTRIES = 65536
+_TILE_ENTRIES = 131072
 _CG_REDUCTION, _CG_STEPS = 1e-2, 1000
 
 
@@ -139,7 +139,7 @@ class State(NamedTuple):
 
     @property
     def violation(self) -> Array:
-        """The KKT violation of what `finish` would return now. It measures progress."""
+        """The KKT violation of what `finish` would return now. It falls in the last steps."""
         return self.method.violation
 
 
@@ -191,10 +191,12 @@ def _prepare(X: Rows, takes_part: Array) -> _Features:
 
     mean = _as_given(heavy).rmatvec(share)
     copy = gram = None
+    assert not isinstance(heavy, SparseRows)
     if heavy is X and rows < width:
         gram = sparse.inner(heavy - mean[None], heavy - mean[None])
     elif columns is not None or rows * width <= _LARGEST_COPY:
-        copy = (heavy - mean[None]).T  # products with it are four times as fast
+        # Products with it are four times as fast. The barrier stops XLA making it more than once.
+        copy = lax.optimization_barrier(heavy.T - mean[:, None])
     return _Features(columns, mean, copy, gram, light_norms)
 
 

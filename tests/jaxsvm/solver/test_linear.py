@@ -94,6 +94,12 @@ def test_one_class_is_not_changed_by_centring(nu):
     solve(CANCER / CANCER.std(0), one_class(len(CANCER), nu), 1e-7)
 
 
+def test_small_nu_with_a_tiny_margin():
+    qp = classification(LABELS, 1.0)
+    groups, total = (LABELS < 0)[None].astype(int), np.array([2.8, -2.8])
+    solve(CANCER, qp._replace(target=0 * qp.target, group=groups, total=total))
+
+
 def test_nu_regression():
     side = np.arange(2)[:, None] * np.ones(len(CANCER), int)
     target = CANCER[:, 0] * CANCER[:, 1] * np.ones((2, 1))
