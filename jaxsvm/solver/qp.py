@@ -1,9 +1,14 @@
 """The one quadratic program behind every formulation, and its optimality conditions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+from jaxsvm.arrays import namespace
+from jaxsvm.solver.team import SOLO, Team
+
+_ROUNDING = 1e-13  # relative to the coefficients
 
 
 class QP(NamedTuple):
@@ -24,19 +29,97 @@ class QP(NamedTuple):
     @property
     def members(self) -> Array:
         """A mask of each group's variables, with the groups on a new first axis."""
-        groups = jnp.arange(len(self.total)).reshape((-1,) + (1,) * self.group.ndim)
-        return self.group[None] == groups
+        xp = namespace(self.group)
+        if len(self.total) == 1:
+            return xp.ones((1, *self.group.shape), bool)
+        return xp.stack([self.group == 0, self.group != 0])
+
+    def sums(self, values: Any) -> Any:
+        """The sum of `values` over each group."""
+        return namespace(self, values).where(self.members, values[None], 0).sum((1, 2))
+
+    def spread(self, values: Any) -> Any:
+        """Give each variable its group's value, from the last axis of `values`."""
+        first, last = values[..., :1, None], values[..., -1:, None]
+        return namespace(self, values).where(self.group == 0, first, last)
+
+    def free(self, coef: Array) -> Array:
+        """A mask of the variables that lie strictly between their bounds."""
+        return (self.lower < coef) & (coef < self.upper)
 
 
-def offset_interval(qp: QP, coef: Array, residual: Array) -> tuple[Array, Array]:
+def offset_interval(
+    qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0
+) -> tuple[Array, Array]:
     """For each group, the least and the greatest offset that the KKT conditions allow.
 
     `residual` is target - Kc. The offset is the multiplier of the group's sum: with one group, the
     intercept. The KKT violation is the largest amount by which `least` exceeds `greatest`.
+    With a `doubt` about each residual, the result is the worst case.
     """
     axes = tuple(range(1, coef.ndim + 1))
     can_rise = qp.members & (coef < qp.upper)[None]
     can_fall = qp.members & (coef > qp.lower)[None]
-    least = jnp.where(can_rise, residual[None], -jnp.inf).max(axes)
-    greatest = jnp.where(can_fall, residual[None], jnp.inf).min(axes)
-    return least, greatest
+    least = jnp.where(can_rise, (residual + doubt)[None], -jnp.inf).max(axes)
+    greatest = jnp.where(can_fall, (residual - doubt)[None], jnp.inf).min(axes)
+    return team.max(least), -team.max(-greatest)
+
+
+def midpoint(least: Array, greatest: Array) -> Array:
+    """The middle of each interval, or its one finite end."""
+    ends = jnp.stack([least, greatest])
+    finite = jnp.isfinite(ends)
+    return jnp.where(finite, ends, 0).sum(0) / jnp.maximum(finite.sum(0), 1)
+
+
+def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Array, Array]:
+    """Each group's offset, and the KKT violation.
+
+    Only free variables fix an offset. With none, it is the midpoint of its interval.
+    """
+    least, greatest = offset_interval(qp, coef, residual, team)
+    free = qp.free(coef)
+    count = team.sum(qp.sums(free.astype(residual.dtype)))
+    mean = team.sum(qp.sums(jnp.where(free, residual, 0))) / jnp.maximum(count, 1)
+    return jnp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
+
+
+def violations(qp: QP, coef: Array, excess: Array) -> Array:
+    """How much each variable wants to move, given residual - offset. Negative if it is held."""
+    rise = jnp.where(coef < qp.upper, excess, -jnp.inf)
+    return jnp.maximum(rise, jnp.where(coef > qp.lower, -excess, -jnp.inf))
+
+
+def feasible_point(qp: QP, guess: Any) -> Any:
+    """Clip a guess to the bounds, then move as few variables as will restore the sums."""
+    xp = namespace(qp, guess)
+    coef = xp.clip(guess, qp.lower, qp.upper)
+    deficit = qp.total - qp.sums(coef)
+    deficit = qp.spread(xp.where(abs(deficit) > _ROUNDING * qp.sums(abs(coef)), deficit, 0))
+    bound = xp.where(deficit > 0, qp.upper, qp.lower)
+    room = xp.minimum(abs(bound - coef), abs(deficit))
+    own = xp.where(qp.members, room[None], 0)
+    used = xp.cumsum(own.reshape(len(own), -1), axis=1).reshape(own.shape)
+    step = xp.clip(abs(deficit) - (xp.where(qp.members, used, 0).sum(0) - room), 0, room)
+    step = xp.where(step > _ROUNDING * abs(deficit), step, 0)
+    return xp.where(step >= abs(bound - coef), bound, coef + xp.sign(deficit) * step)
+
+
+def snap(qp: QP, coef: Array) -> Array:
+    """Put on its bound each variable that only rounding error keeps off it."""
+    size = _ROUNDING * jnp.abs(coef).max()
+    return jnp.where(
+        coef - qp.lower <= size, qp.lower, jnp.where(qp.upper - coef <= size, qp.upper, coef)
+    )
+
+
+def restore_sums(qp: QP, coef: Array) -> Array:
+    """Spread a small error in each group's sum over its free variables, or all if need be."""
+    deficit = qp.total - qp.sums(coef)
+    room = jnp.where(qp.spread(deficit) > 0, qp.upper - coef, coef - qp.lower)
+    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + qp.spread(jnp.abs(deficit)), room)
+    free_room = jnp.where(qp.free(coef), room, 0)
+    room = jnp.where(qp.spread(jnp.abs(deficit) - qp.sums(free_room)) > 0, room, free_room)
+    total_room = qp.sums(room)
+    coef += room * qp.spread(deficit / jnp.where(total_room > 0, total_room, 1))
+    return jnp.clip(coef, qp.lower, qp.upper)

@@ -1,0 +1,93 @@
+"""The benchmark's data sets. docs/speed.md names their public sources."""
+
+import gzip
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_svmlight_file
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
+
+BINARY = ("spam", "adult", "magic", "magic-C100", "shuttle", "shirts")
+FAMILY = ("letter", "fashion-10k", "housing", "magic-nu", "magic-one-class")
+GENERATED = ("generated-narrow", "generated-wide")
+
+
+@dataclass
+class Case:
+    X: np.ndarray
+    y: np.ndarray
+    X_test: np.ndarray
+    y_test: np.ndarray
+    estimator: str = "SVC"
+    params: dict = field(default_factory=dict)
+
+
+def split(X: np.ndarray, y: np.ndarray, rows: int, **settings: object) -> Case:
+    X = np.ascontiguousarray(X, float)
+    return Case(X[:rows], y[:rows], X[rows:], y[rows:], **settings)
+
+
+def table(folder: Path, name: str, rows: int, relabel=lambda y: y, **settings: object) -> Case:
+    frame = pd.read_csv(folder / f"{name}.csv.gz")
+    X, y = frame.iloc[:, :-1].to_numpy(float), np.array(frame.iloc[:, -1].tolist())
+    y = relabel(y)
+    if y.dtype.kind in "Ub":
+        y = np.unique(y, return_inverse=True)[1]
+    return split((X - X[:rows].mean(0)) / X[:rows].std(0), y, rows, **settings)
+
+
+def fashion(part: str = "train") -> tuple[np.ndarray, np.ndarray]:
+    def read(name: str, header: int) -> np.ndarray:
+        return np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8)[header:]
+
+    images = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 784)
+    return images, read(f"{part}-labels-idx1-ubyte.gz", 8).astype(int)
+
+
+def generated(rows: int, features: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """A curved boundary with noise near it."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, features))
+    a, b, c = (X @ np.linalg.qr(np.random.default_rng(0).normal(size=(features, 3)))[0]).T
+    return X, (np.sin(2 * a) + b * c + 0.3 * rng.normal(size=rows) > 0).astype(int)
+
+
+def load(name: str, folder: Path) -> Case:
+    match name:
+        case "spam":
+            return table(folder, name, 3600)
+        case "adult":
+            (X, y), (X_test, y_test) = (
+                load_svmlight_file(folder / f"adult.{part}.libsvm.gz", n_features=123)
+                for part in ("train", "test")
+            )
+            return Case(X.toarray(), y, X_test.toarray(), y_test)
+        case "magic":
+            return table(folder, name, 15000)
+        case "magic-C100":
+            return table(folder, "magic", 15000, params={"C": 100.0})
+        case "magic-nu":
+            return table(folder, "magic", 15000, estimator="NuSVC", params={"nu": 0.35})
+        case "magic-one-class":
+            return table(folder, "magic", 15000, estimator="OneClassSVM", params={"nu": 0.1})
+        case "shuttle":
+            return table(folder, name, 43500, lambda y: y == "Rad.Flow")
+        case "letter":
+            return table(folder, name, 16000, params={"C": 10.0})
+        case "housing":
+            return table(folder, name, 16000, lambda y: y / 100_000, estimator="SVR")
+        case "shirts":
+            X, y = fashion()
+            keep = (y == 0) | (y == 6)
+            return split(X[keep] / 255, y[keep], 10000, params={"C": 10.0})
+        case "fashion-10k":
+            X, y = fashion()
+            return split(X[:15000] / 255, y[:15000], 10000, params={"C": 10.0})
+        case "generated-narrow":
+            return split(*generated(25000, 8), 20000)
+        case "generated-wide":
+            return split(*generated(8000, 300), 6000)
+    raise ValueError(f"Unknown case {name!r}.")

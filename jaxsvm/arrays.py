@@ -1,0 +1,102 @@
+"""Small tools for code that serves concrete and traced arrays, dense and sparse."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm.sparse import SparseRows
+
+_ALIGNMENT = 64  # bytes; on the CPU, JAX shares an aligned array instead of copying it
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf belongs to a JAX transform."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def under_transform(*trees: Any) -> bool:
+    """Whether JAX operations on these values would be traced: inside `jit`, constants are too."""
+    return is_traced(*trees, jax.device_put(False))
+
+
+def namespace(*trees: Any) -> Any:
+    """NumPy for concrete values, which keeps float64 and compiles nothing; otherwise jax.numpy."""
+    return jnp if is_traced(*trees) else np
+
+
+def ambient_float() -> np.dtype:
+    """The widest float that the caller's JAX configuration allows."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def to_ambient(tree: Any) -> Any:
+    """Give every float leaf the ambient precision."""
+
+    def convert(leaf: Any) -> Any:
+        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf, ambient_float() if is_float else None)
+
+    return jax.tree.map(convert, tree)
+
+
+def bucket(count: int) -> int:
+    """Round a number of rows up to one of a few sizes, so that problems share compiled code."""
+    whole = max(64, 1 << (count - 1).bit_length())
+    step = whole if whole <= 512 else whole // 8
+    return -(-count // step) * step
+
+
+def take(tree: Any, rows: Array) -> Any:
+    """Rows of each array in a pytree. An index past the end gives the last row."""
+
+    def pick(array: Any) -> Any:
+        if isinstance(array, SparseRows):
+            return array[jnp.minimum(rows, len(array) - 1)]
+        return jnp.asarray(array).at[rows].get(mode="clip", wrap_negative_indices=False)
+
+    return jax.tree.map(pick, tree, is_leaf=lambda node: isinstance(node, SparseRows))
+
+
+def pad_rows(X: Any, count: int) -> Any:
+    """Concrete rows, then copies of the last up to `count`: a real row suits any kernel."""
+    if isinstance(X, SparseRows):
+        return X[np.minimum(np.arange(count), len(X) - 1)]
+    size = count * math.prod(X.shape[1:]) * X.dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    padded = raw[start : start + size].view(X.dtype).reshape(count, *X.shape[1:])
+    padded[: len(X)] = X
+    padded[len(X) :] = X[-1] if len(X) else 0
+    return padded
+
+
+def pad_zeros(values: np.ndarray, count: int) -> np.ndarray:
+    """Concrete values with their last axis filled to `count` with zeros."""
+    padded = np.zeros((*values.shape[:-1], count), values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded
+
+
+def marked_first(marked: Array) -> tuple[Array, Array]:
+    """Indices with the marked ones first, otherwise in order, and how many are marked."""
+    before = jnp.cumsum(marked, dtype=jnp.int32)
+    index = lax.iota(jnp.int32, len(marked))
+    place = jnp.where(marked, before - 1, before[-1] + index - before)
+    order = jnp.zeros_like(index).at[place].set(index, mode="promise_in_bounds")
+    return order, before[-1]
+
+
+def largest(values: Array) -> tuple[Array, Array]:
+    """The maximum and its index. `argmax` cannot be lowered for float64 while x64 is off."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.select(first, a[0], b[0]), lax.select(first, a[1], b[1])
+
+    index = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
+    worst = np.array(-np.inf, values.dtype), np.int32(values.shape[-1] - 1)
+    return lax.reduce((values, index), worst, better, (values.ndim - 1,))

@@ -1,0 +1,227 @@
+"""Solve the binary problems of a task, on the host or under a transform, and build the model."""
+
+import functools
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsvm.arrays import is_traced, namespace, to_ambient, under_transform
+from jaxsvm.formulations import Formulation, NuSVC
+from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.model import Model, support_vectors_of
+from jaxsvm.multiclass import Split
+from jaxsvm.precision import float64
+from jaxsvm.solver import derivative
+from jaxsvm.solver.host import Solver
+from jaxsvm.solver.monitor import Monitor
+from jaxsvm.solver.qp import QP
+from jaxsvm.solver.result import Solution
+from jaxsvm.status import ConvergenceWarning, FitInfo, FitInterrupted, Status
+from jaxsvm.tiles import shift_concrete
+from jaxsvm.training import Options, Training
+from jaxsvm.validation import Checks
+
+_ERRORS = (Status.NOT_SEPARABLE, Status.OVERFLOW)
+
+
+class Fitted(NamedTuple):
+    """One binary problem, or several along a first axis."""
+
+    coef: Any
+    intercept: Any
+    weights: Any
+    info: FitInfo
+
+
+def fit(
+    formulation: Formulation, training: Training, split: Split, tol: Any, options: Options
+) -> Model:
+    formulation = formulation.checked(training.checks)
+    tol = training.checks.number(tol, "tol")
+    start = _earlier_coefficients(options.warm_start, training, split)
+    given = formulation, training.kernel, training.X, training.y, training.weight, tol, start
+    if under_transform(*given, options.max_iter):
+        return _fit_traced(formulation, training, split, tol, options, start)
+    with Monitor(split.n_problems, options.progress, options.time_limit) as monitor:
+        model = _fit_on_host(formulation, training, split, tol, options, start, monitor)
+    if monitor.interrupted:
+        raise FitInterrupted(model)
+    report(model.info)
+    return model
+
+
+def report(info: Any) -> None:
+    """Raise if a concrete fit has no solution, and warn if it did not reach it."""
+    for error in _ERRORS:
+        if np.any(info.code == error):
+            raise ValueError(error.message)
+    if not np.all(info.converged):
+        violation = np.max(info.kkt_violation)
+        detail = f" The KKT violation is {violation:.3g}." if np.isfinite(violation) else ""
+        warnings.warn(info.status.message + detail, ConvergenceWarning, stacklevel=5)
+
+
+def read(formulation: Formulation, qp: QP, solution: Solution) -> Fitted:
+    intercept, factor = formulation.read(qp, solution)
+    info = solution.info.replace(kkt_violation=solution.info.kkt_violation * factor)
+    weights = None if solution.weights is None else solution.weights * factor
+    return Fitted(solution.coef.sum(0) * factor, intercept, weights, info)
+
+
+def solvers_for(training: Training, split: Split, options: Options) -> tuple[Any, list, bool]:
+    """A function that gives each problem's solver, each problem's rows, and whether to use threads."""
+    kernel, X = training.solver_input()
+    with float64():
+        whole = Solver(jax.device_put(kernel), X, options.memory_budget)
+    rows = split.rows(training.y)
+    if rows is None:  # the problems share one cache, and take turns
+        return lambda _: whole, [slice(None)] * split.n_problems, False
+    most, memory = max(map(len, rows)), options.memory_budget / min(os.cpu_count() or 1, 8)
+    return lambda index: whole.subset(rows[index], most, memory), rows, True
+
+
+def check_problems(formulation: Formulation, training: Training, split: Split) -> None:
+    """Check the problem that allows the least nu, so that an error can give a nu that suits all."""
+    if isinstance(formulation, NuSVC):
+        xp = namespace(training.y, training.weight)
+        classes = np.arange(training.n_classes)
+        totals = ((training.y[None] == classes[:, None]) * training.weight[None]).sum(1)
+        first, second = np.array(split.first), np.array(split.second)
+        others = xp.where(second < 0, totals.sum() - totals[first], totals[second])
+        formulation.check_sizes(totals[first], others, training.checks)
+
+
+def _fit_on_host(
+    formulation: Formulation,
+    training: Training,
+    split: Split,
+    tol: float,
+    options: Options,
+    start: Any,
+    monitor: Monitor,
+) -> Model:
+    check_problems(formulation, training, split)
+    solver_for, rows, threads = solvers_for(training, split, options)
+
+    def solve(index: int) -> Fitted:
+        own = rows[index]
+        y = training.y[own]
+        qp = formulation.qp(*split.problem(index, y, training.weight[own]))
+        guess = None
+        if start is not None:
+            guess = formulation.guess(qp, start[own][np.arange(len(y)), split.column(index, y)])
+        goal = formulation.goal(qp, tol, options.max_steps(len(y)))
+        return read(formulation, qp, solver_for(index).solve(qp, goal, monitor, guess))
+
+    results = monitor.map(solve, range(split.n_problems), threads)
+    coef = np.zeros((training.n_rows, _n_columns(split, training)))
+    for index, (own, result) in enumerate(zip(rows, results, strict=True)):
+        coef[np.arange(training.n_rows)[own], split.column(index, training.y[own])] = result.coef
+    support = np.flatnonzero(coef.any(1))
+    coef = coef[support] if split.strategy else coef[support, 0]
+    results = [result._replace(coef=None) for result in results]
+    fitted = jax.tree.map(lambda *parts: np.array(parts, float), *results)
+    return _model(formulation, training, split, support, fitted._replace(coef=coef))
+
+
+def _fit_traced(
+    formulation: Formulation,
+    training: Training,
+    split: Split,
+    tol: Any,
+    options: Options,
+    start: Any,
+) -> Model:
+    if options.time_limit is not None or options.mesh is not None:
+        raise ValueError("time_limit and mesh need concrete arrays, outside any JAX transform.")
+    check_problems(formulation, training, split)
+    kernel, X = training.solver_input()
+    given = formulation, kernel, *shift_concrete(kernel, X), training.y, training.weight
+    limits = tol, options.max_steps(training.n_rows), training.checks.valid
+    fitted = _solve_all(*to_ambient((*given, *limits, start)), split, options.memory_budget)
+    return _model(formulation, training, split, np.arange(training.n_rows), fitted)
+
+
+@functools.partial(jax.jit, static_argnames=("split", "memory"))
+def _solve_all(
+    formulation: Formulation,
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    weight: Any,
+    tol: Any,
+    max_steps: Any,
+    valid: Any,
+    start: Any,
+    split: Split,
+    memory: float,
+) -> Fitted:
+    def solve(index: Any) -> Fitted:
+        qp = to_ambient(formulation.qp(*split.problem(index, y, weight)))
+        guess = None
+        if start is not None:
+            guess = formulation.guess(qp, start[jnp.arange(len(y)), split.column(index, y)])
+        # Invalid input takes no steps, and no violation is below a tolerance of NaN.
+        goal = formulation.goal(qp, jnp.where(valid, tol, jnp.nan), jnp.where(valid, max_steps, 0))
+        fitted = read(formulation, qp, derivative.solve(kernel, X, qp, goal, guess, memory))
+        code = jnp.where(valid, fitted.info.code, Status.INVALID_INPUT.value)
+        return fitted._replace(info=fitted.info.replace(code=code))
+
+    if split.strategy is None:
+        fitted = jax.tree.map(lambda part: part[None], solve(0))
+    else:
+        fitted = lax.map(solve, jnp.arange(split.n_problems))
+    return fitted._replace(coef=split.dual_coef(fitted.coef, y))
+
+
+def _model(
+    formulation: Formulation, training: Training, split: Split, support: np.ndarray, fitted: Fitted
+) -> Model:
+    coef, rest = fitted.coef, fitted[1:]
+    intercept, weights, info = rest if split.strategy else jax.tree.map(lambda a: a[0], rest)
+    return Model(
+        kernel=training.kernel,
+        support_vectors=support_vectors_of(training.kernel, training.X, support),
+        dual_coef=coef,
+        intercept=intercept,
+        info=info,
+        support_rows=support.astype(float),
+        support_class=training.y[support].astype(float) if split.strategy == "ovo" else None,
+        exact_weights=weights,
+        traced_labels=training.traced_labels,
+        task=formulation.task,
+        labels=training.labels,
+        n_training_rows=training.n_rows if isinstance(training.kernel, Precomputed) else None,
+        feature_names=training.feature_names,
+    )
+
+
+def _n_columns(split: Split, training: Training) -> int:
+    return training.n_classes - 1 if split.strategy == "ovo" else split.n_problems
+
+
+def _earlier_coefficients(model: Model | None, training: Training, split: Split) -> Any:
+    """A warm start's `dual_coef`, with a row for each training row."""
+    if model is None:
+        return None
+    columns = _n_columns(split, training)
+    if model.multiclass != split.strategy or model.dual_coef.size != len(model.dual_coef) * columns:
+        raise ValueError(
+            "warm_start was fitted with other classes, or another multiclass strategy."
+        )
+    if model.support_rows is None:
+        raise ValueError("warm_start does not record its training rows, so it cannot be resumed.")
+    rule = f"was fitted on more rows than the {training.n_rows} of X"
+    Checks().require((model.support < training.n_rows).all(), "warm_start", rule)
+    coef = model.dual_coef.reshape(-1, columns)
+    if is_traced(model):
+        start = jnp.zeros((training.n_rows, columns), coef.dtype).at[model.support].set(coef)
+        return jnp.nan_to_num(start)
+    start = np.zeros((training.n_rows, columns))
+    start[model.support] = np.nan_to_num(coef)
+    return start

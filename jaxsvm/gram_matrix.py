@@ -1,0 +1,89 @@
+"""The whole Gram matrix, for those who want it."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsvm.arrays import bucket, pad_rows, to_ambient, under_transform
+from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.precision import float64
+from jaxsvm.sparse import SparseRows
+from jaxsvm.status import Status
+from jaxsvm.tiles import shift_concrete, whole_gram
+from jaxsvm.training import adapt_kernel
+from jaxsvm.validation import Checks, as_rows, is_scipy
+
+MAX_BYTES = 64 << 30
+
+
+def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
+    """K[i, j] = kernel(X[i], Z[j]), where Z is X unless given.
+
+    Concrete arrays give a NumPy array, computed in float64. A matrix of more than 64 GiB, or more
+    than the machine's memory, is refused.
+    """
+    symmetric = Z is None
+    X = as_rows(X)
+    Z = X if symmetric else as_rows(Z, "Z")
+    if X.shape[1] != Z.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}.")
+    checks = Checks()
+    checks.kernel(kernel, X.shape[1])
+    if isinstance(kernel, Precomputed):
+        raise TypeError("With Precomputed(), X is the Gram matrix already.")
+    _refuse_if_too_large(X.shape[0], Z.shape[0])
+    checks.finite_rows(X)
+    kernel = adapt_kernel(kernel, Z, checks.finite_rows(Z, "Z"))
+    traced = under_transform(kernel, X, Z)
+    X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
+    if traced:
+        return whole_gram(*to_ambient((kernel, *shift_concrete(kernel, X, Z))))
+    return _in_tiles(kernel, X, Z, symmetric)
+
+
+def _refuse_if_too_large(rows: int, columns: int) -> None:
+    limit = MAX_BYTES
+    if hasattr(os, "sysconf"):
+        limit = min(limit, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    if 8 * rows * columns > limit:
+        raise MemoryError(
+            f"A Gram matrix of {rows:,} × {columns:,} takes {8 * rows * columns / 2**30:,.0f} GiB, "
+            f"and the limit here is {limit / 2**30:.0f} GiB. fit_svc and decision_function never "
+            "form it: give them the kernel and the rows."
+        )
+
+
+@jax.jit
+def _block(kernel: Kernel, X: Any, Z: Any) -> Any:
+    return whole_gram(kernel, X.astype(float), Z.astype(float))
+
+
+def _in_tiles(kernel: Kernel, X: Any, Z: Any, symmetric: bool) -> np.ndarray:
+    """Fill the matrix tile by tile, while the device works on the next. Symmetry halves the work."""
+    K, side = np.empty((len(X), len(Z))), 1024
+    height, width = (min(side, bucket(max(len(rows), 1))) for rows in (X, Z))
+    waiting: list[tuple[int, int, Any]] = []
+
+    def store(i: int, j: int, block: Any) -> None:
+        place = K[i : i + height, j : j + width]
+        place[...] = np.asarray(block)[: place.shape[0], : place.shape[1]]
+        if not np.isfinite(place.sum()):
+            raise ValueError(Status.OVERFLOW.message)
+        if symmetric:
+            K[j : j + width, i : i + height] = (place + place.T) / 2 if i == j else place.T
+
+    with float64():
+        columns = [
+            jax.device_put(pad_rows(Z[j : j + width], width)) for j in range(0, len(Z), width)
+        ]
+        for i in range(0, len(X), height):
+            rows = jax.device_put(pad_rows(X[i : i + height], height))
+            for j in range(i if symmetric else 0, len(Z), width):
+                waiting.append((i, j, _block(kernel, rows, columns[j // width])))
+                if len(waiting) > 2:
+                    store(*waiting.pop(0))
+    for item in waiting:
+        store(*item)
+    return K

@@ -1,0 +1,159 @@
+"""A fitted SVM of any kind."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsvm.arrays import is_traced, namespace
+from jaxsvm.kernels import Kernel, Linear, Precomputed
+from jaxsvm.labels import Labels
+from jaxsvm.pytree import PyTree, static
+from jaxsvm.sparse import SparseRows, rmatvec
+from jaxsvm.status import FitInfo
+from jaxsvm.validation import Checks, as_rows, is_scipy
+
+CLASSIFIERS = ("svc", "nu_svc")
+REGRESSORS = ("svr", "nu_svr")
+TASKS = (*CLASSIFIERS, *REGRESSORS, "one_class")
+
+
+class Model(PyTree):
+    """score(x) = Σ dual_coef[i] kernel(x, support_vectors[i]) + intercept.
+
+    With k > 2 classes, `intercept` has one entry for each binary problem. One-vs-rest has a column
+    of `dual_coef` for each. One-vs-one has LIBSVM's k - 1 columns: those of a vector of class c
+    face the other classes in order, and a positive score favours the first class of a pair.
+
+    Every dense leaf is a float, indices too, so that `jax.grad` and optax accept a whole model.
+    """
+
+    kernel: Kernel
+    support_vectors: Any
+    dual_coef: Any
+    intercept: Any
+    info: FitInfo | None = None
+    support_rows: Any = None  # each support vector's place in the training data
+    support_class: Any = None  # one-vs-one only: each support vector's class index
+    exact_weights: Any = None  # see `weights`
+    calibration: Any = None  # (a, b), stacked: the probability is sigmoid(a * score + b)
+    shift: Any = None  # rows become (x - shift) / scale before they meet the kernel
+    scale: Any = None
+    traced_labels: Any = None  # the two labels, if the fit could not see their values
+    task: str = static("svc")
+    labels: Labels | None = static(None)
+    n_training_rows: int | None = static(None)  # precomputed kernels only
+    feature_names: tuple[str, ...] | None = static(None)
+    layout: Any = static(None)  # of the data file that it was trained on
+
+    @classmethod
+    def from_dual(
+        cls, kernel: Kernel, X: Any, dual_coef: Any, intercept: Any, task: str = "svc"
+    ) -> Self:
+        """A model from any solver's signed coefficients, such as y * alpha. Its labels are ±1."""
+        if task not in TASKS:
+            raise ValueError(f"task must be one of {TASKS}, but is {task!r}.")
+        checks, X = Checks(), as_rows(X)
+        checks.finite_rows(X)
+        checks.kernel(kernel, X.shape[1])
+        dual_coef = checks.vector(dual_coef, "dual_coef", X.shape[0])
+        intercept = checks.vector(namespace(intercept).reshape(intercept, -1), "intercept", 1)[0]
+        rows = np.arange(X.shape[0]) if is_traced(dual_coef) else np.flatnonzero(dual_coef)
+        return cls(
+            kernel,
+            support_vectors_of(kernel, X, rows),
+            dual_coef[rows],
+            intercept,
+            support_rows=rows.astype(float),
+            task=task,
+            labels=Labels.of([-1, 1]) if task in CLASSIFIERS else None,
+            n_training_rows=X.shape[0] if isinstance(kernel, Precomputed) else None,
+        )
+
+    @property
+    def support(self) -> Any:
+        """The training rows that the model keeps: all of them after a fit under a transform."""
+        if self.support_rows is None:
+            raise AttributeError("This model does not record which training rows it came from.")
+        return self.support_rows.astype(int)
+
+    @property
+    def classes(self) -> Any:
+        """The sorted labels of a classifier, or None."""
+        return self.traced_labels if self.labels is None else self.labels.array
+
+    @property
+    def n_features(self) -> int:
+        return self.n_training_rows or self.support_vectors.shape[-1]
+
+    @property
+    def multiclass(self) -> str | None:
+        """ "ovo" or "ovr" if there are more than two classes."""
+        if self.labels is None or len(self.labels.values) == 2:
+            return None
+        return "ovr" if self.support_class is None else "ovo"
+
+    @property
+    def problem_coef(self) -> Any:
+        """`dual_coef` with one column for each binary problem, whatever the layout."""
+        if self.multiclass != "ovo":
+            return self.dual_coef
+        first, second = np.triu_indices(len(self.classes), 1)
+        own = self.support_class[:, None]
+        return self.dual_coef[:, second - 1] * (own == first[None]) + self.dual_coef[:, first] * (
+            own == second[None]
+        )
+
+    @property
+    def weights(self) -> Any:
+        """The normal of the hyperplane, or one row for each binary problem. Linear kernel only.
+
+        Σ dual_coef x can cancel badly, so the solver's own sum stands in for it, as long as the
+        two agree to within rounding: a model whose coefficients were changed still scores right.
+        """
+        if not isinstance(self.kernel, Linear):
+            name = type(self.kernel).__name__
+            raise AttributeError(f"Only a Linear kernel has weights, and this model's is {name}.")
+        X, coef = self.support_vectors, self.problem_coef
+        summed = _combine(X, coef)
+        if self.exact_weights is None:
+            return summed
+        xp = namespace(summed, self.exact_weights)
+        sizes = _combine(X, abs(coef), absolute=True)
+        correction = self.exact_weights - summed
+        agree = abs(correction) <= 64 * xp.finfo(summed.dtype).eps * sizes
+        if xp is np:
+            return np.where(agree, self.exact_weights, summed)
+        value = lax.stop_gradient(jnp.where(agree, self.exact_weights, summed))
+        return value + (summed - lax.stop_gradient(summed))
+
+    @functools.cached_property
+    def prepared(self) -> dict[str, Any]:
+        """What scoring has worked out from a concrete model, kept for its next call."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "prepared"}
+
+
+def support_vectors_of(kernel: Kernel, X: Any, rows: np.ndarray) -> Any:
+    """Rows of X in the form that a model keeps."""
+    if isinstance(kernel, Precomputed):
+        return rows.astype(float)[:, None]
+    if is_scipy(X):
+        return SparseRows.from_scipy(X[rows])
+    return X if is_traced(X) and len(rows) == len(X) else X[rows]
+
+
+def _combine(X: Any, coef: Any, absolute: bool = False) -> Any:
+    """coef.T @ X, or coef.T @ |X|."""
+    if not is_traced(X, coef):
+        X = X.to_scipy() if isinstance(X, SparseRows) else np.asarray(X, float)
+        return ((abs(X) if absolute else X).T @ np.asarray(coef)).T
+    if isinstance(X, SparseRows):
+        X = dataclasses.replace(X, values=abs(X.values)) if absolute else X
+        return rmatvec(X, coef) if coef.ndim == 1 else lax.map(lambda c: rmatvec(X, c), coef.T)
+    return jnp.matmul(coef.T, abs(X) if absolute else X, precision=lax.Precision.HIGHEST)

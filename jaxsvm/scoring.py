@@ -1,0 +1,157 @@
+"""Scores, classes and probabilities. One point gives one result, and a batch one for each row.
+
+On concrete arrays these check their input, work in float64 and return NumPy arrays. Under a JAX
+transform they work in the ambient precision, and are differentiable in the rows and in the model.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm import batches, sparse, voting
+from jaxsvm.arrays import is_traced, namespace, take, to_ambient, under_transform
+from jaxsvm.expansion import Expansion, layout
+from jaxsvm.kernels import Linear, Precomputed
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.tiles import origin_of, shift_concrete
+from jaxsvm.validation import Checks, as_rows, is_scipy
+
+
+def binary_scores(model: Model, X: Any) -> Any:
+    """The score of each binary problem: each pair for one-vs-one, each class for one-vs-rest."""
+    return _apply(model, X, functools.partial(_evaluate, finish=None))
+
+
+def decision_function(model: Model, X: Any) -> Any:
+    """The score, positive for the second of two classes. With more, a score for each class.
+
+    One-vs-one gives each class its votes, plus a fraction of one for its confidence.
+    """
+    finish = _votes if model.multiclass == "ovo" else None
+    return _apply(model, X, functools.partial(_evaluate, finish=finish))
+
+
+def predict_proba(model: Model, X: Any) -> Any:
+    """The probability of each of `model.classes`."""
+    if model.calibration is None:
+        raise ValueError("This model has no probabilities: fit a classifier with probability=True.")
+    return _apply(model, X, functools.partial(_evaluate, finish=voting.probabilities))
+
+
+def predict(model: Model, X: Any) -> Any:
+    """A class label, a regression's value, or for one class 1 for inliers and -1 for outliers.
+
+    A calibrated classifier predicts its most probable class. Under a transform, the predictions of
+    a fit that failed are NaN.
+    """
+    if model.task in REGRESSORS:
+        return decision_function(model, X)
+    if model.task not in CLASSIFIERS:
+        scores = decision_function(model, X)
+        return _unless_failed(model, namespace(scores).where(scores >= 0, 1, -1)[()])
+    index, classes = _apply(model, X, _class_index), model.classes
+    if not is_traced(index):
+        return np.asarray(classes)[index]
+    if classes.dtype.kind not in "biuf":
+        raise TypeError(
+            "Text labels cannot pass through a JAX transform: use decision_function there."
+        )
+    return _unless_failed(model, jnp.asarray(classes)[index])
+
+
+def _unless_failed(model: Model, labels: Any) -> Any:
+    if not is_traced(labels) or model.info is None or not is_traced(model.intercept):
+        return labels
+    return jnp.where(jnp.isnan(model.intercept).any(), jnp.nan, labels)
+
+
+def _votes(scores: Array, *_: Any) -> Array:
+    return voting.tally_votes(scores)
+
+
+def _class_index(model: Model, X: Any, traced: bool) -> Any:
+    def exactly(X: Any) -> Any:
+        if model.calibration is not None:
+            return _evaluate(model, X, traced, voting.probabilities).argmax(1)
+        scores = _evaluate(model, X, traced, _votes if model.multiclass == "ovo" else None)
+        return scores.argmax(1) if model.multiclass else (scores > 0).astype(int)
+
+    if traced or model.calibration is not None:
+        return exactly(X)
+    index = batches.screen(model, X)
+    unsure = np.flatnonzero(index < 0)
+    if len(unsure):
+        index[unsure] = exactly(X if len(unsure) == len(index) else X[unsure])
+    return index
+
+
+def _apply(model: Model, X: Any, function: Callable[[Model, Any, bool], Any]) -> Any:
+    """Check and scale X, and call `function(model, rows, traced)` with a batch."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
+    if model.dual_coef.ndim != (2 if model.multiclass else 1):
+        raise ValueError("This is a batch of models from vmap: score it under vmap too.")
+    columns = getattr(X, "columns", None) if hasattr(X, "iloc") else None
+    if model.feature_names and columns is not None and tuple(columns) != model.feature_names:
+        raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
+    X = as_rows(X, point_allowed=True)
+    single = X.ndim == 1
+    X = X[None] if single else X
+    if X.shape[1] != model.n_features:
+        unit = "training rows" if isinstance(model.kernel, Precomputed) else "features"
+        raise ValueError(
+            f"X has {X.shape[1]} columns, but the model has {model.n_features} {unit}."
+        )
+    Checks().finite_rows(X)
+    traced = under_transform(model, X)
+    if not traced:
+        model = batches.on_host(model)
+    result = function(model, _scaled(model, X), traced)
+    return result[0] if single else result
+
+
+def _scaled(model: Model, X: Any) -> Any:
+    if model.shift is not None:
+        X = (X.toarray() if is_scipy(X) else X) - model.shift[None]
+    if model.scale is None:
+        return X
+    return X.multiply(1 / model.scale[None]).tocsr() if is_scipy(X) else X / model.scale[None]
+
+
+def _evaluate(model: Model, X: Any, traced: bool, finish: Callable | None) -> Any:
+    if not traced:
+        return batches.evaluate(model, X, finish)
+    Z = model.support_vectors
+    if is_scipy(X):
+        stays_sparse = isinstance(Z, sparse.SparseRows) or isinstance(model.kernel, Linear)
+        X = sparse.SparseRows.from_scipy(X) if stays_sparse else X.toarray()
+    X, Z = shift_concrete(model.kernel, X, Z)
+    scores = _traced_scores(*to_ambient((model.replace(support_vectors=Z, info=None), X)))
+    return (
+        scores
+        if finish is None
+        else finish(scores, to_ambient(model.calibration), model.multiclass)
+    )
+
+
+@jax.jit
+def _traced_scores(model: Model, X: Any) -> Array:
+    if len(X) == 0 or len(model.dual_coef) == 0:
+        return jnp.broadcast_to(model.intercept, (len(X), *model.intercept.shape))
+    if isinstance(model.kernel, Linear):
+        weights = model.weights
+        if weights.ndim == 2 and isinstance(X, sparse.SparseRows):
+            return lax.map(functools.partial(sparse.matvec, X), weights).T + model.intercept[None]
+        return sparse.matvec(X, weights.T) + model.intercept[None]
+    source, coef, tile_class = layout(model)
+    Z = model.support_vectors if source is None else take(model.support_vectors, source)
+    origin = None if isinstance(model.kernel, Precomputed) else origin_of(Z, X)
+    features = model.kernel.features(Z, origin)
+    return Expansion(
+        model.kernel, features, origin, coef, model.intercept, None, tile_class
+    ).scores(X)

@@ -1,0 +1,92 @@
+"""Make sure of convergence in float64, without recomputing every score.
+
+Each score has a bound on its rounding error: a statistical one from the changes that went into it,
+raised to four times any error that is actually seen. Only scores that could break the tolerance
+within their bound are recomputed, and always at least one batch. If the corrected scores fail, the
+solver goes on from them, which is iterative refinement.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.arrays import take
+from jaxsvm.solver.qp import offset_interval, violations
+from jaxsvm.solver.result import ALLOWANCE, Solution, summarise
+from jaxsvm.solver.state import Phase, Problem, State
+from jaxsvm.status import Status
+from jaxsvm.tiles import weighted_sum
+
+_BATCH, _COLUMNS = 128, 256
+
+
+def certify(problem: Problem, state: State) -> State:
+    """Recompute the batch of scores that is most at risk, and give the verdict if it is the last."""
+    geometry, qp, goal, _ = problem
+    team, tally = geometry.team, state.tally
+    aim = goal.aim * goal.unit(state.offset)
+    rows = lax.top_k((_risk(problem, state) / aim).astype(jnp.float32), min(_BATCH, geometry.size))[
+        1
+    ]
+    exact = _exact_scores(problem, state, rows)
+    error = jnp.abs(exact - state.scores[rows]) / geometry.magnification()[rows]
+    state = state.update(
+        scores=state.scores.at[rows].set(exact),
+        active=state.active.at[:, rows].set(False),
+        noise=jnp.maximum(tally.noise, 4 * team.max(error.max())),
+        work=tally.work + 4 * _BATCH * team.sum(state.n_active),
+    )
+
+    more = (team.max(_risk(problem, state).max()) > ALLOWANCE / 2 * aim) & (tally.failure == 0)
+    residual = qp.target - state.scores[None]
+    least, greatest = offset_interval(qp, state.coef, residual, team, _doubt(problem, state))
+    done = ((least - greatest).max() <= ALLOWANCE * aim) | (tally.failure > 0)
+    verdict = jnp.where(done, Phase.DONE.value, Phase.PLAN.value)
+    return state.update(
+        phase=jnp.where(more, Phase.CERTIFY.value, verdict),
+        refinements=tally.refinements + ~(more | done),
+    )
+
+
+def finish(problem: Problem, state: State) -> Solution:
+    """The solution so far. It counts as converged only if it has been certified."""
+    tally = state.tally
+    return summarise(
+        problem.qp,
+        problem.goal._replace(
+            tol=jnp.where(tally.phase == Phase.DONE.value, problem.goal.tol, jnp.nan)
+        ),
+        state.coef,
+        state.scores,
+        doubt=_doubt(problem, state),
+        curvature=tally.curvature,
+        steps=tally.steps,
+        failure=jnp.where(tally.failure > 0, tally.failure, Status.STALLED.value),
+        team=problem.geometry.team,
+    )
+
+
+def _doubt(problem: Problem, state: State) -> Array:
+    return jnp.where(state.active, state.tally.noise * problem.geometry.magnification()[None], 0)
+
+
+def _risk(problem: Problem, state: State) -> Array:
+    """The worst violation that each row still in doubt could have."""
+    qp = problem.qp
+    excess = qp.target - state.scores[None] - qp.spread(state.offset)
+    risk = violations(qp, state.coef, excess) + _doubt(problem, state)
+    return jnp.where(state.active, risk, -jnp.inf).max(0)
+
+
+def _exact_scores(problem: Problem, state: State, rows: Array) -> Array:
+    geometry = problem.geometry.replace(precise=True)
+    team, left, c = geometry.team, geometry.features(rows), state.coef.sum(0)
+
+    def add_tile(tile: Array, total: Array) -> Array:
+        places = tile * _COLUMNS + lax.iota(jnp.int32, _COLUMNS)
+        columns = take(state.order, places)
+        weights = jnp.where(places < state.n_active, take(c, columns), 0)
+        right, weights = team.gather((geometry.features(columns), weights))
+        return total + weighted_sum(geometry.kernel.block(left, right), weights)
+
+    n_tiles = -(-team.max(state.n_active) // _COLUMNS)
+    return lax.fori_loop(jnp.int32(0), n_tiles, add_tile, jnp.zeros(len(rows)))

@@ -1,0 +1,82 @@
+"""The time limit, Ctrl-C and the progress bar of one call, over all the problems that it solves."""
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
+
+from jaxsvm.status import Status
+
+_QUIET_SECONDS = 2.0
+_MOST_THREADS = 8
+_Result = TypeVar("_Result")
+
+
+class Monitor:
+    """`progress=None` shows a bar on standard error if it is a terminal or a notebook."""
+
+    def __init__(
+        self, problems: int = 1, progress: bool | None = None, time_limit: float | None = None
+    ) -> None:
+        if progress is None:
+            progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        self.problems, self.interrupted = problems, False
+        self._progress, self._began, self._solved = progress, time.monotonic(), 0
+        self._deadline = self._began + (math.inf if time_limit is None else time_limit)
+        self._bar: Any = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def reason_to_stop(self) -> Status | None:
+        if self.interrupted:
+            return Status.INTERRUPTED
+        return Status.TIME_LIMIT if time.monotonic() > self._deadline else None
+
+    def report(self, gap: float, aim: float) -> None:
+        """Show the KKT violation. It falls about geometrically, from 2 or so."""
+        if 0 < gap < math.inf:
+            fraction = 1 - math.log(max(gap / aim, 1)) / math.log(max(4 / aim, 2))
+            self._draw(max(fraction, 0), f"KKT violation {gap:.2g}")
+
+    def solved(self) -> None:
+        with self._lock:
+            self._solved += 1
+        self._draw(0, f"{self._solved} of {self.problems} problems")
+
+    def map(
+        self, function: Callable[[Any], _Result], items: Iterable, threads: bool
+    ) -> list[_Result]:
+        """Solve independent problems, side by side if `threads`: SMO alone keeps one core busy."""
+        if not threads:
+            return [function(item) for item in items]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            futures = [pool.submit(function, item) for item in items]
+            try:
+                wait(futures)
+            except KeyboardInterrupt:
+                self.interrupted = True
+            return [future.result() for future in futures]
+
+    def _draw(self, fraction: float, note: str) -> None:
+        if not self._progress or time.monotonic() - self._began < _QUIET_SECONDS:
+            return
+        with self._lock:
+            if self._bar is None:
+                from tqdm import tqdm
+
+                layout = "Fitting {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+                self._bar = tqdm(total=1.0, bar_format=layout, leave=False, miniters=0)
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(
+                max(0, min((self._solved + fraction) / self.problems, 1) - self._bar.n)
+            )

@@ -1,0 +1,86 @@
+"""What every solver is asked for, and what it returns."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.solver.qp import QP, offset_interval, offsets
+from jaxsvm.solver.team import SOLO, Team
+from jaxsvm.status import FitInfo, Status
+
+# A certain violation of this many tols passes. The rest of the promised 2 is left for rounding.
+ALLOWANCE = 1.5
+_LEAST_MARGIN = 1e-9
+
+
+class Goal(NamedTuple):
+    """The solver aims at a KKT violation of `aim`, and has converged if it is sure of 2 * `tol`.
+
+    nu-SVC divides its solution by the margin, half the distance between its two offsets. For it,
+    `per_margin` is true, and both tolerances hold after that division.
+    """
+
+    tol: Any
+    aim: Any
+    max_steps: Any
+    per_margin: Any
+
+    def unit(self, offset: Array) -> Array:
+        """The size of score against which the tolerances are measured."""
+        margin = jnp.clip((offset[-1] - offset[0]) / 2, _LEAST_MARGIN, 1)
+        return jnp.where(self.per_margin, margin, 1.0)
+
+
+class Solution(NamedTuple):
+    """A solved QP.
+
+    `scores` is Kc. `safe_offset` is the least offset for which no variable can want to rise.
+    `fragility` times a relative error in the coefficients is the error in the scores. `weights` is
+    the normal of the hyperplane if the kernel is linear, and otherwise None.
+    """
+
+    coef: Array
+    offset: Array
+    safe_offset: Array
+    scores: Array
+    fragility: Array
+    info: FitInfo
+    weights: Array | None = None
+
+
+def summarise(
+    qp: QP,
+    goal: Goal,
+    coef: Array,
+    scores: Array,
+    *,
+    doubt: Any,
+    curvature: Array,
+    steps: Array,
+    failure: Any,
+    team: Team = SOLO,
+) -> Solution:
+    """Judge `coef`, whose `scores` may each be off by `doubt`. If it fails, report `failure`."""
+    residual = qp.target - scores[None]
+    offset, violation = offsets(qp, coef, residual, team)
+    least, greatest = offset_interval(qp, coef, residual, team, doubt)
+    excess = residual - qp.spread(offset)
+    room = jnp.where(excess > 0, qp.upper, qp.lower) - coef
+    terms = [
+        coef * (qp.target - scores[None] / 2),
+        jnp.where(jnp.isinf(room), -coef, room) * excess,
+        jnp.where(qp.free(coef), coef * coef, 0),
+    ]
+    objective, duality_gap, free_squares = team.sum(jnp.stack(terms).sum((1, 2)))
+
+    unit = goal.unit(offset)
+    code = jnp.where((least - greatest).max() <= ALLOWANCE * goal.tol * unit, 0, failure)
+    no_margin = (unit <= _LEAST_MARGIN) & ((code == 0) | (code == Status.STALLED.value))
+    code = jnp.where(no_margin, Status.NO_MARGIN.value, code)
+    code = jnp.where(jnp.isfinite(objective + curvature), code, Status.OVERFLOW.value)
+    info = FitInfo(
+        code.astype(float), steps.astype(float), objective, jnp.maximum(violation, 0), duality_gap
+    )
+    safe_offset = jnp.where(jnp.isfinite(least), jnp.maximum(least, offset), offset)
+    return Solution(coef, offset, safe_offset, scores, curvature * jnp.sqrt(free_squares), info)

@@ -1,0 +1,115 @@
+"""The state of the decomposition solver, shared by its phases."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.arrays import take
+from jaxsvm.solver.geometry import Cache, Geometry
+from jaxsvm.solver.qp import QP
+from jaxsvm.solver.result import Goal
+
+
+class Phase(enum.IntEnum):
+    """What the solver does next."""
+
+    PRICE = 0  # bring the scores of the rows that were set aside up to date
+    PLAN = 1  # choose the active variables and the next phase
+    ROUNDS = 2  # SMO on working sets of active variables
+    CERTIFY = 3  # recompute in float64 the scores that could decide convergence
+    ADMM = 4  # all free variables at once, when SMO crawls
+    INTERIOR = 5  # the same, when ADMM is not enough
+    DONE = 6
+
+
+class Problem(NamedTuple):
+    """`newton_limit` is the most variables that ADMM or the interior-point method may take."""
+
+    geometry: Geometry
+    qp: QP
+    goal: Goal
+    newton_limit: Any
+
+
+class Tally(NamedTuple):
+    """The scalars of the state. They are the same on every device."""
+
+    phase: Any
+    failure: Any  # the Status to report if the fit ends unconverged, or 0 while it goes on
+    precise: Any  # float32 has been given up
+    epoch: Any  # plans so far, counted from below 0 while the rows are still being admitted
+    gap: Any  # the KKT violation over the active variables
+    epoch_gap: Any  # the gap that ends this epoch
+    steps: Any
+    repeats: Any  # steps of this epoch that only adjusted variables that were already free
+    patience: Any  # repeats that end this epoch
+    newton_size: Any
+    newtons: Any
+    refinements: Any  # certifications that failed
+    travel: Any  # the sum of the squares of all changes that went into the scores
+    noise: Any  # the bound on a score's error, before the row's magnification
+    curvature: Any  # the largest diagonal entry seen
+    work: Any  # kernel entries since the caller last looked
+
+
+class State(NamedTuple):
+    """Scores are up to date for rows order[:n_active]. The others have yet to see `pending`.
+
+    While certifying, order[:n_active] are the support vectors, and `active` marks the variables
+    whose scores are still in doubt. `kept` are the variables that stay in the working set.
+    """
+
+    coef: Array
+    scores: Array
+    pending: Array
+    planned_scores: Array
+    active: Array
+    order: Array
+    n_active: Array
+    kept: Array
+    offset: Array
+    tally: Tally
+    cache: Cache | None
+
+    def update(self, **changes: Any) -> "State":
+        """A copy with fields of the state or of its tally changed. Scalars keep their types."""
+        scalars = {
+            name: jnp.asarray(changes.pop(name), old.dtype)
+            for name, old in self.tally._asdict().items()
+            if name in changes
+        }
+        return self._replace(tally=self.tally._replace(**scalars), **changes)
+
+
+def working_set(
+    problem: Problem, state: State, chosen: Array, precise: bool = False
+) -> tuple[Array, QP, Array, Array]:
+    """The Gram block, QP, coefficients and residuals of the variables chosen by all devices.
+
+    `chosen` indexes the flattened variables; an index past the end stands for none. The QP's
+    targets and totals are left for the caller to work out, if it needs them.
+    """
+    geometry, qp = problem.geometry, problem.qp
+    rows = chosen % geometry.size
+    values = jnp.stack([qp.target, qp.lower, qp.upper, qp.group, state.coef], axis=-1)
+    values = jnp.where((chosen < state.coef.size)[:, None], take(values.reshape(-1, 5), chosen), 0)
+    source = geometry.replace(precise=True) if precise else geometry
+    features, values, scores = geometry.team.gather(
+        (source.features(rows), values, take(state.scores, rows))
+    )
+    target, lower, upper, group, coef = values.T[:, None]
+    block = QP(target, lower, upper, group, qp.total)
+    return geometry.kernel.block(features, features), block, coef, target - scores[None]
+
+
+def move(problem: Problem, state: State, chosen: Array, old: Array, new: Array) -> State:
+    """Give a working set its new coefficients, and record the change as pending."""
+    team, change = problem.geometry.team, (new - old)[0]
+    coef = state.coef.ravel().at[chosen].set(team.own(new[0]), mode="drop")
+    return state.update(
+        coef=coef.reshape(state.coef.shape),
+        pending=state.pending.at[chosen % problem.geometry.size].add(team.own(change)),
+        travel=state.tally.travel + (change * change).sum(),
+    )

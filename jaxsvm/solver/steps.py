@@ -1,0 +1,123 @@
+"""The steps that both drivers take, and the choice of strategy from a problem's shape."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.kernels import Kernel, Linear, Lookup
+from jaxsvm.solver import certify, decomposition, linear, newton, small
+from jaxsvm.solver.geometry import Geometry, has_float32, working_features
+from jaxsvm.solver.qp import QP
+from jaxsvm.solver.result import Goal, Solution, summarise
+from jaxsvm.solver.state import Phase, Problem, State
+from jaxsvm.solver.team import SOLO, Team
+from jaxsvm.sparse import SparseRows, rmatvec
+from jaxsvm.status import Status
+from jaxsvm.tiles import whole_gram
+
+EVERYDAY = {
+    Phase.ROUNDS: decomposition.one_round,
+    Phase.PRICE: decomposition.price,
+    Phase.PLAN: decomposition.plan,
+    Phase.CERTIFY: certify.certify,
+}
+NEWTON = {Phase.ADMM: newton.admm_step, Phase.INTERIOR: newton.interior_step}
+
+# With fewer features than this, a kernel row is cheaper to compute again than to store.
+_CACHE_WIDTH = 192
+
+
+def cache_slots(kernel: Kernel, X: Any, rows: int, own_rows: int, memory: float) -> int:
+    """How many kernel rows to cache. A cache that would mostly miss is worse than shrinking."""
+    costly = isinstance(X, SparseRows) or X.shape[1] >= _CACHE_WIDTH
+    if not costly or isinstance(kernel, Lookup):
+        return 0
+    slots = min(rows + 127, int(0.9 * memory) // (own_rows * (4 if has_float32(kernel) else 8)))
+    return slots if slots >= max(128, rows // 5) else 0
+
+
+def newton_limit(memory: float) -> int:
+    """The largest block whose few float64 copies fit the budget."""
+    fitting = [size for size in newton.SIZES if 6 * 8 * size * size <= memory]
+    return max(fitting, default=newton.SIZES[0])
+
+
+def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SOLO) -> Geometry:
+    """The geometry of all rows, less X itself, which a compiled function would copy."""
+    rows = lax.iota(jnp.int32, len(X))
+    return Geometry(kernel, None, origin, rows, count, working_features(kernel, X, origin), team)
+
+
+def advance(
+    problem: Problem, state: State, budget: Any, phases: dict[Phase, Callable] = EVERYDAY
+) -> State:
+    """Take steps until the work reaches `budget`, or the next is of a phase not given.
+
+    It also stops when the solver gives up float32, since that takes another geometry.
+    """
+    precise = problem.geometry.precise
+
+    def is_next(wanted: list[Phase], state: State) -> Array:
+        tally = state.tally
+        matches = (tally.phase == jnp.array([phase.value for phase in wanted])).any()
+        return matches & (tally.work < budget) & (tally.precise == precise)
+
+    def take_each(state: State) -> State:
+        # Loops in sequence, not a switch: XLA then updates the cache in place.
+        for phase, step in phases.items():
+            state = lax.while_loop(
+                functools.partial(is_next, [phase]), functools.partial(step, problem), state
+            )
+        return state
+
+    return lax.while_loop(functools.partial(is_next, list(phases)), take_each, state.update(work=0))
+
+
+def small_by_smo(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> Solution:
+    X = X.astype(float)
+    solution = small.by_smo(whole_gram(kernel, X, X), qp, goal, start)
+    if not isinstance(kernel, Linear):
+        return solution
+    return solution._replace(weights=rmatvec(X, solution.coef.sum(0)))
+
+
+def small_by_interior(kernel: Kernel, X: Any, qp: QP, goal: Goal, previous: Solution) -> Solution:
+    if isinstance(kernel, Linear):
+        tight = goal._replace(aim=1e-3 * goal.aim)
+        return linear_finish(
+            X, qp, goal, linear_advance(X, qp, tight, linear.init(X, qp), math.inf)
+        )
+    X = X.astype(float)
+    return small.by_interior(whole_gram(kernel, X, X), qp, goal, previous)
+
+
+def linear_advance(X: Any, qp: QP, goal: Goal, state: linear.State, steps: Any) -> linear.State:
+    """Take up to `steps` interior-point steps."""
+    last = jnp.minimum(state.iterations + steps, goal.max_steps)
+
+    def step(state: linear.State) -> linear.State:
+        return linear.step(X, qp, state, goal.aim * goal.unit(state.method.iterate.offset))
+
+    return lax.while_loop(lambda state: ~state.done & (state.iterations < last), step, state)
+
+
+def linear_finish(X: Any, qp: QP, goal: Goal, state: linear.State) -> Solution:
+    coef, scores, unbounded = linear.finish(X, qp, state, goal.tol)
+    failure = jnp.where(state.done, Status.STALLED.value, Status.ITERATION_LIMIT.value)
+    solution = summarise(
+        qp,
+        goal,
+        coef,
+        scores,
+        doubt=2.0**-52 * jnp.abs(scores)[None],
+        curvature=state.diagonal.max(),
+        steps=state.iterations,
+        failure=jnp.where(unbounded, Status.NOT_SEPARABLE.value, failure),
+    )
+    # The model scores by its weights, whose rounding matters less than that of the coefficients.
+    fragility = jnp.abs(scores).max()
+    return solution._replace(weights=linear.weights(X, qp, state), fragility=fragility)

@@ -1,0 +1,36 @@
+"""The devices that share a problem's rows, and everything that travels between them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+
+@dataclass(frozen=True)
+class Team:
+    """Collectives over the axes of a mesh, inside `shard_map`. With no axes they do nothing."""
+
+    axes: tuple[str, ...] = ()
+    size: int = 1
+
+    def gather(self, tree: Any) -> Any:
+        """Every device's rows, end to end."""
+        if not self.axes:
+            return tree
+        return jax.tree.map(lambda part: lax.all_gather(part, self.axes, tiled=True), tree)
+
+    def own(self, gathered: Array) -> Array:
+        """This device's part of what was gathered."""
+        if not self.axes:
+            return gathered
+        return gathered.reshape(self.size, -1)[lax.axis_index(self.axes)]
+
+    def sum(self, value: Any) -> Any:
+        return lax.psum(value, self.axes) if self.axes else value
+
+    def max(self, value: Any) -> Any:
+        return lax.pmax(value, self.axes) if self.axes else value
+
+
+SOLO = Team()

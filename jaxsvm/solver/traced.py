@@ -1,0 +1,93 @@
+"""The driver for JAX transforms: the same steps as on the host, in `lax.while_loop`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.precision import in_float64
+from jaxsvm.solver import certify, decomposition, linear, small, steps
+from jaxsvm.solver.qp import QP, feasible_point
+from jaxsvm.solver.result import Goal, Solution
+from jaxsvm.solver.state import Phase, Problem
+from jaxsvm.status import Status
+from jaxsvm.tiles import origin_of
+
+_NEWTON_SIZE = 1536  # one size must serve, since each would be compiled
+_TOLERABLE_ROUNDING = 0.01
+
+
+def solve(
+    kernel: Kernel, X: Any, qp: QP, goal: Goal, guess: Array | None, memory: float
+) -> Solution:
+    """Solve in float64, and return the solution in the precision of the QP."""
+    # On a CPU, members of a batch that wait for the slowest cost more than vectorising saves.
+    lockstep = len(X) <= small.MAX_ROWS and jax.default_backend() != "cpu"
+    function = functools.partial(_solve, memory=memory)
+    return in_float64(function, lambda _: lockstep)(kernel, X, qp, goal, guess)
+
+
+def _solve(
+    kernel: Kernel, X: Any, qp: QP, goal: Goal, guess: Array | None, memory: float
+) -> Solution:
+    dtype = qp.target.dtype
+    qp, goal, guess = jax.tree.map(lambda a: jnp.asarray(a, float), (qp, goal, guess))
+    start = feasible_point(qp, jnp.zeros_like(qp.target) if guess is None else guess)
+    if len(X) <= small.MAX_ROWS:
+        given = kernel, X, qp, goal
+        solution = steps.small_by_smo(*given, start)
+        # A loop of at most one turn: under `vmap`, a `cond` would always run both branches.
+        _, solution = lax.while_loop(
+            lambda carry: carry[0],
+            lambda carry: (jnp.asarray(False), steps.small_by_interior(*given, carry[1])),
+            (small.needs_interior(solution, goal), solution),
+        )
+    elif isinstance(kernel, Linear):
+        state = steps.linear_advance(X, qp, goal, linear.init(X, qp), math.inf)
+        solution = steps.linear_finish(X, qp, goal, state)
+    else:
+        solution = _solve_large(kernel, X, qp, goal, start, guess is not None, memory)
+    return _rounded(solution, goal, dtype)
+
+
+def _solve_large(
+    kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array, warm: bool, memory: float
+) -> Solution:
+    rows, origin = len(X), origin_of(X)
+    origin = None if origin is None else origin.astype(float)
+    geometry = steps.geometry_of(kernel, X, origin, jnp.int32(rows)).replace(X=X)
+    limit = min(steps.newton_limit(memory), _NEWTON_SIZE)
+    problem = Problem(geometry, qp, goal, limit)
+    slots = steps.cache_slots(kernel, X, rows, rows, memory)
+    state = decomposition.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm, bool(slots))
+    state = state._replace(cache=geometry.empty_cache(slots) if slots else None)
+
+    phases = steps.EVERYDAY | {
+        phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
+    }
+    if geometry.in_float32:
+        fast = {phase: step for phase, step in phases.items() if phase != Phase.INTERIOR}
+        state = steps.advance(problem, state, math.inf, fast)._replace(cache=None)
+        last = problem._replace(geometry=geometry.replace(precise=True))
+    else:
+        last = problem
+    return certify.finish(problem, steps.advance(last, state, math.inf, phases))
+
+
+def _rounded(solution: Solution, goal: Goal, dtype: Any) -> Solution:
+    """The solution in `dtype`, whose status allows for what the rounding does to it."""
+    info, unit = solution.info, goal.unit(solution.offset)
+    if dtype == jnp.float32:
+        error = 2.0**-24 * (solution.fragility + jnp.abs(solution.offset).max()) / unit
+        code = jnp.where(error > goal.tol / 2, Status.ROUNDED.value, 0)
+        size = jnp.abs(solution.coef).max()
+        ruined = (error > jnp.maximum(_TOLERABLE_ROUNDING, goal.tol)) | (
+            (size > 0) & (size < 1e-30)
+        )
+        code = jnp.where(ruined, Status.NEEDS_FLOAT64.value, code)
+        info = info.replace(code=jnp.where(info.code == 0, code, info.code))
+    return jax.tree.map(lambda a: a.astype(dtype), solution._replace(info=info))

@@ -1,0 +1,108 @@
+"""How a fit ended."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from jaxsvm.arrays import namespace
+from jaxsvm.pytree import PyTree
+
+
+class Status(enum.IntEnum):
+    """Why the solver stopped. `message` suggests the fix."""
+
+    CONVERGED = 0
+    ITERATION_LIMIT = 1
+    TIME_LIMIT = 2
+    INTERRUPTED = 3
+    STALLED = 4
+    NOT_SEPARABLE = 5
+    OVERFLOW = 6
+    NO_MARGIN = 7
+    INVALID_INPUT = 8
+    ROUNDED = 9
+    NEEDS_FLOAT64 = 10
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_RESUME = "Pass the model as warm_start to go on"
+_MESSAGES = {
+    Status.CONVERGED: "The fit converged.",
+    Status.ITERATION_LIMIT: (
+        "The fit did not converge within max_iter steps. Unscaled features and a large C make it "
+        f"slow: scale the features or lower C. {_RESUME}."
+    ),
+    Status.TIME_LIMIT: f"The fit did not converge within its time limit. {_RESUME}.",
+    Status.INTERRUPTED: f"The fit was interrupted. {_RESUME}.",
+    Status.STALLED: (
+        "The fit did not converge: the problem is too ill-conditioned for float64 at this tol. "
+        "Scale the features, or lower C, gamma or the degree."
+    ),
+    Status.NOT_SEPARABLE: (
+        "This kernel cannot separate the classes, so there is no hard margin. Use a finite C."
+    ),
+    Status.OVERFLOW: (
+        "The kernel overflowed, or gave NaN. Scale the features, or lower gamma or the degree."
+    ),
+    Status.NO_MARGIN: (
+        "The fit did not converge: the classes overlap too much to leave a margin at this nu. "
+        "Raise nu, or use a more flexible kernel."
+    ),
+    Status.INVALID_INPUT: (
+        "The input is invalid. Call the function outside the JAX transform to learn why."
+    ),
+    Status.ROUNDED: (
+        "The problem was solved, but a float32 model cannot hold the solution to this tol. "
+        "Scale the features, raise tol, or turn on jax_enable_x64."
+    ),
+    Status.NEEDS_FLOAT64: (
+        "The model would overflow float32, or lose its accuracy in it. Scale the features, or turn "
+        "on jax_enable_x64."
+    ),
+}
+
+
+class FitInfo(PyTree):
+    """Diagnostics of a fit, with one entry for each binary problem if there are several.
+
+    `objective` is the dual objective, which is maximised, and is differentiable. `kkt_violation` is
+    the gap that `tol` limits. Every field is a float, so that `jax.grad` accepts a whole model.
+    """
+
+    code: Any
+    steps: Any
+    objective: Any
+    kkt_violation: Any
+    duality_gap: Any
+
+    @property
+    def converged(self) -> Any:
+        """Whether the KKT violation is certain to be at most 2 * tol."""
+        return self.code == Status.CONVERGED.value
+
+    @property
+    def iterations(self) -> Any:
+        """SMO steps, plus interior-point iterations."""
+        return namespace(self.steps).asarray(self.steps).astype(int)[()]
+
+    @property
+    def status(self) -> Status:
+        """The first failure, or CONVERGED. Under a transform, compare `code` with a Status."""
+        failures = [code for code in np.ravel(self.code) if code]
+        return Status(int(failures[0])) if failures else Status.CONVERGED
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit returned a model that is not optimal to within `tol`."""
+
+
+class FitInterrupted(KeyboardInterrupt):
+    """Ctrl-C during a fit. `model` holds the work so far, to pass as `warm_start`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__("The fit was interrupted; this exception's .model holds its work.")
+        self.model = model

@@ -1,0 +1,129 @@
+"""Gram matrices, and their products with vectors, tile by tile in bounded memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.arrays import is_traced, namespace, take
+from jaxsvm.kernels import Features, Kernel
+from jaxsvm.sparse import SparseRows
+
+_ORIGIN_SAMPLE = 15
+_TILE_ENTRIES = 1 << 17  # half a megabyte in float32: a tile stays in a core's cache
+
+
+def origin_of(Z: Any, *others: Any, count: Any = None) -> Any:
+    """A point near Z's first `count` rows that outliers do not move. Sparse rows cannot shift."""
+    if any(isinstance(rows, SparseRows) for rows in (Z, *others)) or len(Z) == 0:
+        return None
+    xp = namespace(Z, count)
+    count = len(Z) if count is None else count
+    sample = xp.asarray(Z)[xp.arange(_ORIGIN_SAMPLE) * count // _ORIGIN_SAMPLE]
+    if xp is jnp:
+        sample = lax.stop_gradient(sample)
+    return xp.sort(sample, axis=0)[_ORIGIN_SAMPLE // 2]
+
+
+def shift_concrete(kernel: Kernel, *sets: Any) -> tuple[Any, ...]:
+    """Centre NumPy rows before JAX can round them to float32, if the kernel allows it."""
+    concrete = [rows for rows in sets if not is_traced(rows)]
+    origin = origin_of(concrete[-1], *sets) if concrete and kernel.stationary else None
+    return sets if origin is None else tuple(rows - origin[None] for rows in sets)
+
+
+def whole_gram(kernel: Kernel, X: Any, Z: Any) -> Array:
+    """The kernel between all rows of X and of Z, as one block."""
+    origin = origin_of(Z, X)
+    return kernel.block(kernel.features(X, origin), kernel.features(Z, origin))
+
+
+def weighted_sum(block: Array, weights: Array) -> Array:
+    """block @ weights. For one vector, the sum fuses with the kernel and the product does not."""
+    weights = weights.astype(block.dtype)
+    if weights.ndim == 1:
+        return (block * weights[None]).sum(1)
+    return jnp.matmul(block, weights, precision=lax.Precision.HIGHEST)
+
+
+def tile_shape(X: Any, columns: int, sparse: bool) -> tuple[int, int]:
+    """How many rows of X, and how many of the columns, go in a tile."""
+    # Each sparse product has a large fixed cost.
+    height, entries = (8192, 16 * _TILE_ENTRIES) if sparse else (512, _TILE_ENTRIES)
+    height = min(len(X), height)
+    return height, min(columns, entries // height, 1024)
+
+
+def kernel_sums(
+    kernel: Kernel,
+    X: Any,
+    right: Features,
+    origin: Any,
+    coef: Array,
+    tile: tuple[int, int],
+    counts: tuple[Any, Any] = (None, None),
+    segments: tuple[Array, int] | None = None,
+) -> Array:
+    """K(X, Z) @ coef, where `right` holds Z's features. Its derivatives use bounded memory too.
+
+    Tiles that start at or past `counts` rows of X or of Z are skipped. `segments` sends each tile
+    of Z to one of several sums, which then lie along the result's second axis.
+    """
+    height, width = tile
+    zero = jnp.zeros(((segments[1],) if segments else ()) + (height, *coef.shape[1:]), coef.dtype)
+    n_tiles = -(-len(coef) // width)
+    padding = [(0, n_tiles * width - len(coef))] + [(0, 0)] * (coef.ndim - 1)
+    weights = jnp.pad(coef, padding).reshape(n_tiles, width, *coef.shape[1:])
+
+    def row_tile(rows: Callable[[], Any]) -> Array:
+        left = kernel.features(rows(), origin)
+
+        def add_tile(total: Array, item: tuple) -> tuple[Array, None]:
+            index, columns, weight = item
+            part = _unless_past(
+                index * width,
+                counts[1],
+                lambda: weighted_sum(kernel.block(left, columns()), weight).astype(coef.dtype),
+                zero[0] if segments else zero,
+            )
+            return (total.at[segments[0][index]].add(part) if segments else total + part), None
+
+        return _scan_tiles(add_tile, zero, right, len(coef), width, weights)[0]
+
+    def add_rows(_: None, item: tuple) -> tuple[None, Array]:
+        return None, _unless_past(item[0] * height, counts[0], lambda: row_tile(item[1]), zero)
+
+    sums = _scan_tiles(add_rows, None, X, len(X), height, None)[1]
+    sums = jnp.moveaxis(sums, 1, 2) if segments else sums
+    return sums.reshape(-1, *sums.shape[2:])[: len(X)]
+
+
+def _scan_tiles(
+    body: Callable[[Any, tuple], Any], carry: Any, rows: Any, count: int, size: int, extra: Any
+) -> tuple[Any, Any]:
+    """Scan `body(carry, (index, get_tile, extra))`, recomputing tiles in the backward pass."""
+    n_tiles = -(-count // size)
+    index = lax.iota(jnp.int32, n_tiles)
+    is_sparse = lambda node: isinstance(node, SparseRows)  # noqa: E731
+    if any(map(is_sparse, jax.tree.leaves(rows, is_sparse))):
+        tiles = None
+    else:
+        # Slices of the scan, not gathers: the cotangent of a gather is as large as all the rows.
+        def split(array: Array) -> Array:
+            padding = [(0, n_tiles * size - count)] + [(0, 0)] * (array.ndim - 1)
+            return jnp.pad(array, padding, mode="edge").reshape(n_tiles, size, *array.shape[1:])
+
+        tiles = jax.tree.map(split, rows)
+
+    def step(carry: Any, item: tuple) -> Any:
+        index, tile, extra = item
+        places = index * size + lax.iota(jnp.int32, size)
+        return body(carry, (index, lambda: take(rows, places) if tiles is None else tile, extra))
+
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, (index, tiles, extra))
+
+
+def _unless_past(start: Array, count: Any, compute: Callable[[], Array], zero: Array) -> Array:
+    return compute() if count is None else lax.cond(start < count, compute, lambda: zero)

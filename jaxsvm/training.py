@@ -1,0 +1,218 @@
+"""Checked training data and settings, ready for any formulation."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+
+from jaxsvm import sparse
+from jaxsvm.arrays import is_traced, namespace
+from jaxsvm.kernels import DistanceKernel, Kernel, Lookup, Precomputed
+from jaxsvm.labels import Labels, encode
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.pytree import GAMMA_RULES
+from jaxsvm.validation import Checks, as_kernel, as_rows, is_scipy
+
+_FAR = 1e9  # a squared distance, in length scales, at which |x|² + |z|² - 2 x·z keeps 7 digits
+_DENSE_ENOUGH = 0.03
+
+
+class OptionArguments(TypedDict, total=False):
+    """The keyword arguments that every fit accepts. `Options` describes them."""
+
+    memory_budget: float
+    max_iter: int | None
+    time_limit: float | None
+    progress: bool | None
+    warm_start: Model | None
+    mesh: Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """Settings that change how the optimum is reached, not what it is.
+
+    memory_budget: bytes for cached kernel rows and for factorised blocks.
+    max_iter: SMO steps for each binary problem. The default is 10 million, or 100 for each row.
+    time_limit: seconds, after which the fit returns what it has. Not under a transform.
+    progress: whether a long fit shows a bar. By default it does in a terminal or a notebook.
+    warm_start: a model to start from, fitted on the same rows.
+    mesh: a `jax.sharding.Mesh` over whose devices the rows are shared.
+    """
+
+    memory_budget: float = 2**30
+    max_iter: int | None = None
+    time_limit: float | None = None
+    progress: bool | None = None
+    warm_start: Model | None = None
+    mesh: Any = None
+
+    def __post_init__(self) -> None:
+        checks = Checks()
+        checks.number(self.memory_budget, "memory_budget")
+        for name in ("max_iter", "time_limit"):
+            if getattr(self, name) is not None:
+                checks.number(getattr(self, name), name, zero=True, most=np.inf)
+        if not isinstance(self.warm_start, Model | None):
+            raise TypeError(f"warm_start must be a Model, but is {self.warm_start!r}.")
+
+    def max_steps(self, rows: int) -> Any:
+        return max(1e7, 100.0 * rows) if self.max_iter is None else 1.0 * self.max_iter
+
+
+@dataclass(frozen=True)
+class Training:
+    """`y` holds class indices or regression targets, and `weight` includes the class weights.
+
+    `kernel` and `X` are what the model is made of; `solver_input` is what the solver sees.
+    """
+
+    kernel: Kernel
+    X: Any
+    y: Any
+    weight: Any
+    labels: Labels | None
+    traced_labels: Any
+    feature_names: tuple[str, ...] | None
+    checks: Checks
+
+    @property
+    def n_rows(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def n_classes(self) -> int:
+        return 2 if self.labels is None else len(self.labels.values)
+
+    def solver_input(self) -> tuple[Kernel, Any]:
+        if isinstance(self.kernel, Precomputed):
+            matrix = self.X.toarray() if is_scipy(self.X) else self.X
+            return Lookup(matrix), np.arange(float(self.n_rows))[:, None]
+        return self.kernel, sparse.SparseRows.from_scipy(self.X) if is_scipy(self.X) else self.X
+
+    def replace(self, **changes: Any) -> "Training":
+        return dataclasses.replace(self, **changes)
+
+
+def prepare(
+    task: str,
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    class_weight: Any = None,
+    n_classes: int | None = None,
+) -> Training:
+    """Check the data, encode the labels, and work out gamma if it is "scale" or "auto"."""
+    checks, names = Checks(), tuple(X.columns) if hasattr(X, "iloc") and X.ndim == 2 else ()
+    X = as_rows(X)
+    rows, width = X.shape
+    if rows == 0 or width == 0:
+        raise ValueError(f"X has no {'features' if rows else 'rows'}: its shape is {X.shape}.")
+    if is_scipy(X) and (X.nnz >= _DENSE_ENOUGH * rows * width or rows * width <= 1 << 20):
+        X = X.toarray()
+    squares, weight = checks.finite_rows(X), checks.weights(sample_weight, rows)
+
+    kernel = as_kernel(kernel).map_parts(lambda part: _resolve_gamma(part, X, weight, squares))
+    checks.kernel(kernel, width)
+    if isinstance(kernel, Precomputed):
+        _check_gram(X)
+    kernel = adapt_kernel(kernel, X, squares)
+
+    labels = traced_labels = None
+    if task in CLASSIFIERS:
+        given, (y, labels) = y, encode(y, rows, n_classes, checks)
+        if labels is None:
+            traced_labels = namespace(given).sort(namespace(given).ravel(given) * 1.0)[
+                np.array([0, -1])
+            ]
+        weight = _weigh_classes(y, labels, weight, class_weight, checks)
+    else:
+        y = checks.vector(y, "y", rows) if task in REGRESSORS else np.ones(rows)
+    named = names and all(isinstance(name, str) for name in names)
+    return Training(kernel, X, y, weight, labels, traced_labels, names if named else None, checks)
+
+
+def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
+    """Make distance kernels subtract, if X spans too many of their length scales to multiply."""
+
+    def adapt(part: Kernel) -> Kernel:
+        if any(isinstance(inner, Precomputed) for inner in part.parts().values()):
+            raise TypeError("Precomputed() cannot be added or multiplied: do that to the matrix.")
+        if not isinstance(part, DistanceKernel) or is_traced(part, X) or is_scipy(X):
+            return part
+        if len(X) == 0 or np.max(part.gamma) * squares.max() < _FAR / 4:
+            return part
+        with np.errstate(over="ignore"):
+            reach = (np.ptp(X, axis=0).astype(float) ** 2 * np.asarray(part.gamma)).sum()
+        return part.replace(by_differences=True) if reach > _FAR else part
+
+    return kernel.map_parts(adapt)
+
+
+def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:
+    rule = getattr(kernel, "gamma", None)
+    if not isinstance(rule, str):
+        return kernel
+    if rule not in GAMMA_RULES:
+        raise ValueError(f"gamma must be a number, 'scale' or 'auto', but is {rule!r}.")
+    if rule == "auto":
+        return kernel.replace(gamma=1 / X.shape[1])
+    spread = _variance(X, weight, squares) * X.shape[1]
+    return kernel.replace(gamma=1 / namespace(spread).where(spread > 0, spread, 1.0)[()])
+
+
+def _variance(X: Any, weight: Any, squares: Any) -> Any:
+    """The variance of all entries, in which a row of weight k counts k times."""
+    share, width = weight / weight.sum() / X.shape[1], X.shape[1]
+    if isinstance(X, sparse.SparseRows):
+        sums, squares = sparse.matvec(X, np.ones(width)), sparse.squared_norms(X)
+    else:
+        sums = X.sum(1) if is_traced(X) or is_scipy(X) else X.sum(1, dtype=float)
+    mean = (share * sums).sum()
+    if squares is not None:
+        variance = (share * squares).sum() - mean**2
+        is_sparse = isinstance(X, sparse.SparseRows) or is_scipy(X)
+        if is_sparse or (
+            not is_traced(variance) and variance > 1e-2 * mean**2 and X.dtype == float
+        ):
+            return variance
+    first = X[0, 0]  # equal entries must give exactly 0
+    return (share * ((X - first - (share * (X - first).sum(1)).sum()) ** 2).sum(1)).sum()
+
+
+def _check_gram(K: Any) -> None:
+    if K.shape[0] != K.shape[1]:
+        raise ValueError(
+            f"A precomputed matrix must be a square matrix, but X has shape {K.shape}."
+        )
+    if not is_traced(K):
+        rows = np.unique(np.linspace(0, K.shape[0] - 1, 64).astype(int))
+        if abs(K[rows] - K[:, rows].T).max() > 1e-4 * abs(K[rows]).max():
+            raise ValueError("A precomputed matrix must be symmetric, but X is not.")
+
+
+def _weigh_classes(
+    y: Any, labels: Labels | None, weight: Any, class_weight: Any, checks: Checks
+) -> Any:
+    xp = namespace(y, weight, class_weight)
+    classes = (-1, 1) if labels is None else labels.values
+    length = {"minlength" if xp is np else "length": len(classes)}
+    if isinstance(class_weight, dict):
+        if labels is None:
+            class_weight = {-1 if label == 0 else label: v for label, v in class_weight.items()}
+        if unknown := [label for label in class_weight if label not in classes]:
+            raise ValueError(f"class_weight names {unknown}, but the classes are {list(classes)}.")
+        factors = (class_weight.get(label, 1.0) for label in classes)
+        factors = [checks.number(value, "class_weight", zero=True) for value in factors]
+        weight = weight * xp.asarray(factors)[y]
+    elif isinstance(class_weight, str) and class_weight == "balanced":
+        totals = xp.bincount(y, weight, **length)
+        weight = weight * (totals.sum() / (totals > 0).sum() / xp.where(totals > 0, totals, 1))[y]
+    elif class_weight is not None:
+        raise ValueError(f"class_weight must be a dict or 'balanced', but is {class_weight!r}.")
+    present = (xp.bincount(y, weight, **length) > 0).sum()
+    rule = "has only one class" + " with positive weight" * (len(classes) > 1)
+    checks.require(present >= 2, "y", f"{rule}, and a classifier needs two or more")
+    return weight

@@ -1,0 +1,161 @@
+"""Checks of the caller's input. Each error names the argument and, where there is one, the row.
+
+Values that belong to a JAX transform cannot raise. For those, `Checks` gathers a flag instead.
+"""
+
+import numbers
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsvm.arrays import is_traced, namespace
+from jaxsvm.kernels import Kernel
+from jaxsvm.sparse import SparseRows
+
+
+class Checks:
+    """Raises for concrete values, and keeps in `valid` whether the traced ones pass."""
+
+    def __init__(self) -> None:
+        self.valid: Any = True
+
+    def require(self, holds: Any, name: str, rule: str, values: Any = None) -> None:
+        """`holds` is one truth value, or one for each row of `values`."""
+        if is_traced(holds):
+            self.valid = self.valid & jnp.all(holds)
+        elif not np.all(holds):
+            found = "" if values is None else f", but is {values}"
+            if np.ndim(holds):
+                row = int(np.argmin(holds))
+                found = f", but {name}[{row}] is {values[row]}"
+            raise ValueError(f"{name} {rule}{found}.")
+
+    def number(
+        self, value: Any, name: str, *, zero: bool = False, most: float | None = None
+    ) -> Any:
+        """One positive number, or 0 too if `zero`. It is finite unless `most` is infinite."""
+        if not is_traced(value):
+            if (
+                isinstance(value, str)
+                or np.ndim(value)
+                or np.asarray(value).dtype.kind not in "fiub"
+            ):
+                raise ValueError(f"{name} must be one number, but is {value!r}.")
+            value = float(value)
+        elif value.ndim:
+            raise ValueError(f"{name} must be one number, but has shape {value.shape}: use vmap.")
+        sign = "must not be negative" if zero else "must be positive"
+        self.require(value >= 0 if zero else value > 0, name, sign, value)
+        limit = "must be finite" if most is None else f"must be at most {most:g}"
+        self.require(value < np.inf if most is None else value <= most, name, limit, value)
+        return value
+
+    def vector(self, values: Any, name: str, rows: int) -> Any:
+        """One finite number for each row."""
+        values = as_vector(_as_floats(values, name), name, rows)
+        values = values if is_traced(values) else values.astype(float)
+        self.require(namespace(values).isfinite(values), name, "must be finite", values)
+        return values
+
+    def weights(self, values: Any, rows: int) -> Any:
+        if values is None:
+            return np.ones(rows)
+        if isinstance(values, numbers.Real):
+            values = np.full(rows, values)
+        values = self.vector(values, "sample_weight", rows)
+        self.require(values >= 0, "sample_weight", "must not be negative", values)
+        self.require(values.sum() > 0, "sample_weight", "must not be zero for every row")
+        return values
+
+    def kernel(self, kernel: Any, n_features: int) -> None:
+        for name, value in as_kernel(kernel).parameters():
+            if isinstance(value, str):
+                raise ValueError(
+                    f"{name}={value!r} is not a number. Only a fit can work out gamma='scale' or "
+                    "'auto'; the model that it returns holds the number in model.kernel."
+                )
+            if name == "degree" and not isinstance(value, numbers.Integral):
+                raise ValueError(f"degree must be a whole number, but is {value!r}.")
+            if np.shape(value) not in ((), (n_features,) if name == "gamma" else ()):
+                each = f", or one for each of the {n_features} features" * (name == "gamma")
+                raise ValueError(f"{name} must be one number{each}, not shape {np.shape(value)}.")
+            value = value if is_traced(value) else np.asarray(value, float)
+            self.require(namespace(value).isfinite(value), name, "must be finite", value)
+            if name != "coef0":
+                self.require(value >= 0, name, "must not be negative", value)
+
+    def finite_rows(self, X: Any, name: str = "X") -> Any:
+        """Each row's squared length, which costs one pass and shows any NaN or infinity."""
+        if is_traced(X):
+            values = X.values if isinstance(X, SparseRows) else X
+            self.require(jnp.isfinite(values).all(), name, "must be finite")
+            return None
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = X.multiply(X).sum(1) if is_scipy(X) else np.einsum("ij,ij->i", X, X)
+        for row in np.flatnonzero(~np.isfinite(squares)):
+            values = X[[row]].toarray()[0] if is_scipy(X) else X[row]
+            for column in np.flatnonzero(~np.isfinite(values)):
+                what = "NaN" if np.isnan(values[column]) else "infinity"
+                raise ValueError(f"{name} contains {what} in row {row}, column {column}.")
+        return squares
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"kernel must be a kernel such as jaxsvm.kernels.RBF(gamma=0.5), but is {kernel!r}. "
+            "Wrap a function of two points in jaxsvm.kernels.Custom."
+        )
+    return kernel
+
+
+def is_scipy(X: Any) -> bool:
+    """Whether X is a SciPy sparse matrix, without the cost of importing SciPy."""
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
+
+
+def as_rows(X: Any, name: str = "X", point_allowed: bool = False) -> Any:
+    """A NumPy or traced matrix of floats, a SciPy CSR array, or traced sparse rows."""
+    if isinstance(X, SparseRows):
+        return X if is_traced(X) else X.to_scipy().astype(float)
+    if is_scipy(X):
+        _as_floats(np.zeros(0, X.dtype), name)
+        X = sys.modules["scipy.sparse"].csr_array(X, dtype=float, copy=True)
+        if X.ndim == 2:
+            X.sum_duplicates()
+            return X
+        X = X.toarray()
+    X = _as_floats(X, name)
+    if X.ndim != 2 and not (point_allowed and X.ndim == 1):
+        hint = f" For one feature, use {name}.reshape(-1, 1)." if X.ndim == 1 else ""
+        raise ValueError(f"{name} must have rows and columns, but has shape {X.shape}.{hint}")
+    return X
+
+
+def as_vector(values: Any, name: str, rows: int) -> Any:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.shape != (rows,):
+        raise ValueError(
+            f"{name} must have one value for each of the {rows} rows of X, but has shape "
+            f"{values.shape}."
+        )
+    return values
+
+
+def _as_floats(values: Any, name: str) -> Any:
+    if isinstance(values, jax.core.Tracer) or (
+        isinstance(values, list | tuple) and is_traced(values)
+    ):
+        values = jnp.asarray(values)
+        return values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"it has type {array.dtype}")
+        return array if array.dtype == np.float32 else array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of real numbers: {error}") from error

@@ -1,0 +1,74 @@
+"""From the scores of binary problems to classes and probabilities. Rows come in batches."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_LEAST_PROBABILITY = 1e-7  # of one side of a pair, as in LIBSVM: it keeps the coupling regular
+
+
+def opponents(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each class and each other class in order: their pair's index, and 1 if it is first."""
+    pair = np.zeros((n_classes, n_classes), int)
+    first, second = np.triu_indices(n_classes, 1)
+    pair[first, second] = pair[second, first] = np.arange(len(first))
+    others = ~np.eye(n_classes, dtype=bool)
+    sign = np.sign(np.arange(n_classes)[None] - np.arange(n_classes)[:, None])
+    return pair[others].reshape(n_classes, -1), sign[others].reshape(n_classes, -1)
+
+
+def _by_class(pair_scores: Array) -> Array:
+    """Each class's score against each other class, positive where it wins."""
+    pair, sign = opponents(math.isqrt(2 * pair_scores.shape[1]) + 1)
+    return pair_scores[:, pair] * sign[None].astype(pair_scores.dtype)
+
+
+def tally_votes(pair_scores: Array) -> Array:
+    """Each class's votes, plus less than a third of a vote for confidence, which breaks ties."""
+    duels = _by_class(pair_scores)
+    confidence = duels.sum(2)
+    is_first = opponents(duels.shape[1])[1][None] > 0
+    votes = jnp.where(is_first, duels >= 0, duels > 0).sum(2, dtype=duels.dtype)
+    return votes + confidence / (3 * (jnp.abs(confidence) + 1))
+
+
+def certain_winner(scores: Array, error: Array, multiclass: str | None) -> Array:
+    """The index of each row's class, or -1 if an error of this size in a score could change it."""
+    if multiclass is None:
+        return jnp.where(jnp.abs(scores) > error, scores > 0, -1)
+    if multiclass == "ovo":
+        duels, error = _by_class(scores), error[:, None, None]
+        least, most = (duels > error).sum(2), (~(duels < -error)).sum(2)
+    else:
+        least, most = scores - error[:, None], scores + error[:, None]
+    winner = jnp.argmax(least, 1)
+    rivals = jnp.where(jnp.arange(least.shape[1]) == winner[:, None], -jnp.inf, most)
+    return jnp.where(least.max(1) > rivals.max(1), winner, -1)
+
+
+def probabilities(scores: Array, calibration: Array, multiclass: str | None) -> Array:
+    """Class probabilities from Platt's sigmoids."""
+    logits = calibration[0][None] * scores + calibration[1][None]
+    if multiclass is None:
+        return jax.nn.sigmoid(jnp.stack([-logits, logits], 1))
+    if multiclass == "ovr":
+        return jax.nn.softmax(jax.nn.log_sigmoid(logits), 1)
+    return _couple(
+        jnp.clip(jax.nn.sigmoid(_by_class(logits)), _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    )
+
+
+def _couple(wins: Array) -> Array:
+    """Pairwise coupling by the second method of Wu, Lin and Weng (2004), solved directly."""
+    rows, k, _ = wins.shape
+    place = np.arange(k)[None] - (np.arange(k)[None] > np.arange(k)[:, None])
+    beats = wins[:, np.arange(k)[:, None], np.minimum(place, k - 2)] * (1 - np.eye(k))[None]
+    loses = jnp.swapaxes(beats, 1, 2)
+    Q = np.eye(k)[None] * (loses * loses).sum(2)[:, :, None] - beats * loses
+    # Adding ones makes Q definite, and leaves the minimiser of pQp with Σp = 1 as it is.
+    p = jnp.linalg.solve((Q + 1).astype(wins.dtype), jnp.ones((rows, k, 1), wins.dtype))[..., 0]
+    p = jnp.maximum(p, 0)
+    return p / p.sum(1, keepdims=True)
