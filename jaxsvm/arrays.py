@@ -1,6 +1,9 @@
 """Small tools for code that serves concrete and traced arrays, dense and sparse."""
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -100,3 +103,39 @@ def largest(values: Array) -> tuple[Array, Array]:
     index = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
     worst = np.array(-np.inf, values.dtype), np.int32(values.shape[-1] - 1)
     return lax.reduce((values, index), worst, better, (values.ndim - 1,))
+
+
+def reduce_all(
+    sums: Sequence[Array] = (), maxima: Sequence[Array] = ()
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """Sum some arrays and maximise others, all of one shape, in one pass.
+
+    On a CPU this compiles to one kernel, where each `sum` or `max` takes about four.
+    """
+    operands = (*(values.astype(float) for values in sums), *maxima)
+    operands *= 2 if len(operands) == 1 else 1  # a single operand would be split up again
+    lowest = [
+        np.array(-np.inf if values.dtype.kind == "f" else np.iinfo(values.dtype).min, values.dtype)
+        for values in maxima
+    ]
+    first = ([np.float64(0)] * len(sums) + lowest) * 2
+    combine = ([lax.add] * len(sums) + [lax.max] * len(maxima)) * 2
+    results = lax.reduce(
+        operands,
+        tuple(first[: len(operands)]),
+        lambda a, b: tuple(op(x, y) for op, x, y in zip(combine, a, b, strict=False)),
+        tuple(range(operands[0].ndim)),
+    )
+    return results[: len(sums)], results[len(sums) : len(sums) + len(maxima)]
+
+
+def row_sums(sides: Array) -> Array:
+    """Sum over a short first axis, or `any` for a mask. Unlike `sum(0)`, this fuses."""
+    return functools.reduce(operator.add, sides)
+
+
+def lots(count: int, seed: Array) -> Array:
+    """Repeatable numbers in [0, 1), by a multiplicative hash: `jax.random` is slow to compile."""
+    bits = (lax.iota(jnp.uint32, count) + seed.astype(jnp.uint32) * 7919) * np.uint32(2654435761)
+    bits = (bits ^ (bits >> 15)) * np.uint32(2246822519)
+    return (bits >> 8).astype(jnp.float32) / 2**24

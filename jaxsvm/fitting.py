@@ -3,6 +3,8 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +29,9 @@ from jaxsvm.training import Options, Training
 from jaxsvm.validation import Checks
 
 _ERRORS = (Status.NOT_SEPARABLE, Status.OVERFLOW)
+
+# A function of (status, message) that takes the place of the warning, in this thread only.
+warn_instead: ContextVar[Callable[[Status, str], None] | None] = ContextVar("warn", default=None)
 
 
 class Fitted(NamedTuple):
@@ -63,7 +68,10 @@ def report(info: Any) -> None:
     if not np.all(info.converged):
         violation = np.max(info.kkt_violation)
         detail = f" The KKT violation is {violation:.3g}." if np.isfinite(violation) else ""
-        warnings.warn(info.status.message + detail, ConvergenceWarning, stacklevel=5)
+        if handler := warn_instead.get():
+            handler(info.status, info.status.message + detail)
+        else:
+            warnings.warn(info.status.message + detail, ConvergenceWarning, stacklevel=5)
 
 
 def read(formulation: Formulation, qp: QP, solution: Solution) -> Fitted:
@@ -119,6 +127,13 @@ def _fit_on_host(
         return read(formulation, qp, solver_for(index).solve(qp, goal, monitor, guess))
 
     results = monitor.map(solve, range(split.n_problems), threads)
+    return assemble(formulation, training, split, rows, results)
+
+
+def assemble(
+    formulation: Formulation, training: Training, split: Split, rows: list, results: list[Fitted]
+) -> Model:
+    """The model from each concrete problem's rows and result. It keeps the support vectors."""
     coef = np.zeros((training.n_rows, _n_columns(split, training)))
     for index, (own, result) in enumerate(zip(rows, results, strict=True)):
         coef[np.arange(training.n_rows)[own], split.column(index, training.y[own])] = result.coef

@@ -6,11 +6,13 @@ within their bound are recomputed, and always at least one batch. If the correct
 solver goes on from them, which is iterative refinement.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import take
-from jaxsvm.solver.qp import offset_interval, violations
+from jaxsvm.arrays import row_sums, take
+from jaxsvm.solver.qp import interval_ends, violations
 from jaxsvm.solver.result import ALLOWANCE, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
 from jaxsvm.status import Status
@@ -24,26 +26,26 @@ def certify(problem: Problem, state: State) -> State:
     geometry, qp, goal, _ = problem
     team, tally = geometry.team, state.tally
     aim = goal.aim * goal.unit(state.offset)
-    rows = lax.top_k((_risk(problem, state) / aim).astype(jnp.float32), min(_BATCH, geometry.size))[
-        1
-    ]
+    risk = functools.reduce(jnp.maximum, _risk(problem, state))
+    rows = lax.top_k((risk / aim).astype(jnp.float32), min(_BATCH, geometry.size))[1]
     exact = _exact_scores(problem, state, rows)
-    error = jnp.abs(exact - state.scores[rows]) / geometry.magnification()[rows]
+    error = jnp.abs(exact - take(state.scores, rows)) / take(geometry.magnification(), rows)
     state = state.update(
         scores=state.scores.at[rows].set(exact),
         active=state.active.at[:, rows].set(False),
-        noise=jnp.maximum(tally.noise, 4 * team.max(error.max())),
-        work=tally.work + 4 * _BATCH * team.sum(state.n_active),
+        noise=jnp.maximum(tally.noise, 4 * team.reduce(maxima=[error])[1][0]),
     )
 
-    more = (team.max(_risk(problem, state).max()) > ALLOWANCE / 2 * aim) & (tally.failure == 0)
     residual = qp.target - state.scores[None]
-    least, greatest = offset_interval(qp, state.coef, residual, team, _doubt(problem, state))
-    done = ((least - greatest).max() <= ALLOWANCE * aim) | (tally.failure > 0)
+    ends = interval_ends(qp, state.coef, residual, _doubt(problem, state))
+    risk, *ends = team.reduce(maxima=[_risk(problem, state), *ends])[1]
+    more = (risk > ALLOWANCE / 2 * aim) & (tally.failure == 0)
+    done = (jnp.array(ends).reshape(2, -1).sum(0).max() <= ALLOWANCE * aim) | (tally.failure > 0)
     verdict = jnp.where(done, Phase.DONE.value, Phase.PLAN.value)
     return state.update(
         phase=jnp.where(more, Phase.CERTIFY.value, verdict),
         refinements=tally.refinements + ~(more | done),
+        work=tally.work + 4 * _BATCH * team.sum(state.n_active),
     )
 
 
@@ -70,16 +72,16 @@ def _doubt(problem: Problem, state: State) -> Array:
 
 
 def _risk(problem: Problem, state: State) -> Array:
-    """The worst violation that each row still in doubt could have."""
+    """The worst violation that each variable still in doubt could have."""
     qp = problem.qp
     excess = qp.target - state.scores[None] - qp.spread(state.offset)
     risk = violations(qp, state.coef, excess) + _doubt(problem, state)
-    return jnp.where(state.active, risk, -jnp.inf).max(0)
+    return jnp.where(state.active, risk, -jnp.inf)
 
 
 def _exact_scores(problem: Problem, state: State, rows: Array) -> Array:
     geometry = problem.geometry.replace(precise=True)
-    team, left, c = geometry.team, geometry.features(rows), state.coef.sum(0)
+    team, left, c = geometry.team, geometry.features(rows), row_sums(state.coef)
 
     def add_tile(tile: Array, total: Array) -> Array:
         places = tile * _COLUMNS + lax.iota(jnp.int32, _COLUMNS)

@@ -53,6 +53,7 @@ class Geometry(PyTree):
     count: Array
     working: Features
     team: Team = static(SOLO)
+    slots: int = static(0)  # of the cache
     precise: bool = static(False)
 
     @property
@@ -62,6 +63,10 @@ class Geometry(PyTree):
     @property
     def in_float32(self) -> bool:
         return has_float32(self.kernel) and not self.precise
+
+    @property
+    def cached(self) -> bool:
+        return self.slots > 0 and not self.precise
 
     @property
     def epsilon(self) -> float:
@@ -78,9 +83,11 @@ class Geometry(PyTree):
             return take(self.working, index)
         return self.kernel.features(take(self.X, take(self.rows, index)).astype(float), self.origin)
 
-    def empty_cache(self, slots: int) -> Cache:
+    def empty_cache(self) -> Cache | None:
+        if not self.cached:
+            return None
         dtype = jnp.float32 if self.in_float32 else float
-        rows = jnp.zeros((slots // _COLUMNS * _COLUMNS, self.size), dtype)
+        rows = jnp.zeros((self.slots // _COLUMNS * _COLUMNS, self.size), dtype)
         return Cache(rows, jnp.full(self.size * self.team.size, -(2**62)), jnp.zeros((), int))
 
     def add_columns(
@@ -97,7 +104,7 @@ class Geometry(PyTree):
         gives its own columns.
         """
         columns, change = self.team.gather((self.features(index), change))
-        if cache is None or self.precise:
+        if cache is None:
             return self._stream(scores, span, columns, change), cache
         first_row = jnp.repeat(jnp.arange(self.team.size) * self.size, len(index))
         index = first_row + self.team.gather(jnp.minimum(index, self.size - 1))

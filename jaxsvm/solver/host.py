@@ -12,12 +12,12 @@ import numpy as np
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.precision import float64
-from jaxsvm.solver import certify, decomposition, linear, newton, small, steps
+from jaxsvm.solver import certify, linear, newton, planning, small, steps
 from jaxsvm.solver.geometry import Cache, Geometry
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
-from jaxsvm.solver.state import Phase, Problem, State
+from jaxsvm.solver.state import Phase, Problem, State, Tally
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -132,28 +132,29 @@ class Solver:
 
     def _solve_large(self, qp: QP, goal: Goal, start: tuple, monitor: Monitor) -> Solution:
         limit = steps.newton_limit(self.memory)
-        problem = Problem(self.geometry, *jax.device_put((qp, goal, float(limit))))
         slots = steps.cache_slots(self.kernel, self.X, self.size, self.size, self.memory)
-        state = self._run(decomposition.init, problem, *start, cached=bool(slots))
+        geometry = self.geometry.replace(slots=slots)
+        problem = Problem(geometry, *jax.device_put((qp, goal, float(limit))))
+        state = self._run(planning.init, problem, *start)
         cache, self._cache, stop = self._cache, None, None
         if slots and cache is None:
-            cache = self._run(Geometry.empty_cache, self.geometry, slots=slots)
+            cache = self._run(Geometry.empty_cache, geometry)
         pace = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50))
-        phase = Phase.PRICE
         try:
-            while phase != Phase.DONE and not (stop := monitor.reason_to_stop()):
-                if phase in steps.NEWTON:
-                    wanted = min(float(state.tally.newton_size), limit, qp.target.size)
+            while not (stop := monitor.reason_to_stop()):
+                state = self._run(_advance, problem, state, cache, pace.next(), donate=(2,))
+                state, cache = state._replace(cache=None), state.cache
+                tally = Tally(*np.asarray(state.scalars))
+                if tally.phase == Phase.DONE:
+                    break
+                monitor.report(tally.gap, goal.aim)
+                if tally.phase == Phase.RESTART:
+                    problem = problem._replace(geometry=geometry.replace(precise=True))
+                    state, cache = self._run(planning.restart, state), None
+                elif tally.phase in steps.NEWTON:
+                    wanted = min(tally.newton_size, limit, qp.target.size)
                     size = min(size for size in newton.SIZES if size >= wanted)
-                    state = self._run(steps.NEWTON[phase], problem, state, size=size)
-                advanced = self._run(_advance, problem, state, cache, pace.next(), donate=(2,))
-                tally = advanced.tally
-                phase, cache = Phase(int(tally.phase)), advanced.cache
-                state = advanced._replace(cache=None)
-                if phase != Phase.DONE:
-                    monitor.report(float(tally.gap), goal.aim)
-                    if tally.precise:
-                        problem = problem._replace(geometry=self.geometry.replace(precise=True))
+                    state = self._run(steps.NEWTON[tally.phase], problem, state, size=size)
             self._cache = cache
         except KeyboardInterrupt:
             monitor.interrupted, stop = True, Status.INTERRUPTED

@@ -94,6 +94,8 @@ def _accept(
     gain = (change * (residual[0] - weighted_sum(K.astype(float), change) / 2)).sum()
     return move(problem, state, chosen, old, jnp.where(gain > 0, new, old)).update(
         n_active=jnp.zeros_like(state.n_active),
-        phase=Phase.PRICE.value,
+        phase=Phase.WORK.value,
+        epoch_gap=jnp.inf,
+        travel=state.tally.travel + jnp.where(gain > 0, change * change, 0).sum(),
         newtons=state.tally.newtons + 1,
     )

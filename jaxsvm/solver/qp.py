@@ -48,6 +48,18 @@ class QP(NamedTuple):
         return (self.lower < coef) & (coef < self.upper)
 
 
+def interval_ends(
+    qp: QP, coef: Array, residual: Array, doubt: Any = 0.0, among: Any = True
+) -> list[Array]:
+    """Arrays whose maxima are each group's `least` offset, then minus each one's `greatest`."""
+    sides = (coef < qp.upper, residual + doubt), (coef > qp.lower, doubt - residual)
+    return [
+        jnp.where(member & among & can_move, value, -jnp.inf)
+        for can_move, value in sides
+        for member in qp.members
+    ]
+
+
 def offset_interval(
     qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0
 ) -> tuple[Array, Array]:
@@ -57,19 +69,14 @@ def offset_interval(
     intercept. The KKT violation is the largest amount by which `least` exceeds `greatest`.
     With a `doubt` about each residual, the result is the worst case.
     """
-    axes = tuple(range(1, coef.ndim + 1))
-    can_rise = qp.members & (coef < qp.upper)[None]
-    can_fall = qp.members & (coef > qp.lower)[None]
-    least = jnp.where(can_rise, (residual + doubt)[None], -jnp.inf).max(axes)
-    greatest = jnp.where(can_fall, (residual - doubt)[None], jnp.inf).min(axes)
-    return team.max(least), -team.max(-greatest)
+    ends = team.reduce(maxima=interval_ends(qp, coef, residual, doubt))[1].reshape(2, -1)
+    return ends[0], -ends[1]
 
 
 def midpoint(least: Array, greatest: Array) -> Array:
     """The middle of each interval, or its one finite end."""
-    ends = jnp.stack([least, greatest])
-    finite = jnp.isfinite(ends)
-    return jnp.where(finite, ends, 0).sum(0) / jnp.maximum(finite.sum(0), 1)
+    low, high = jnp.isfinite(least), jnp.isfinite(greatest)
+    return (jnp.where(low, least, 0) + jnp.where(high, greatest, 0)) / jnp.where(low & high, 2, 1)
 
 
 def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Array, Array]:
@@ -77,10 +84,11 @@ def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Ar
 
     Only free variables fix an offset. With none, it is the midpoint of its interval.
     """
-    least, greatest = offset_interval(qp, coef, residual, team)
-    free = qp.free(coef)
-    count = team.sum(qp.sums(free.astype(residual.dtype)))
-    mean = team.sum(qp.sums(jnp.where(free, residual, 0))) / jnp.maximum(count, 1)
+    free = [member & qp.free(coef) for member in qp.members]
+    terms = free + [jnp.where(mask, residual, 0) for mask in free]
+    sums, ends = team.reduce(terms, interval_ends(qp, coef, residual))
+    (count, total), (least, greatest) = sums.reshape(2, -1), ends.reshape(2, -1)
+    mean, greatest = total / jnp.maximum(count, 1), -greatest
     return jnp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
 
 

@@ -72,7 +72,7 @@ def summarise(
         jnp.where(jnp.isinf(room), -coef, room) * excess,
         jnp.where(qp.free(coef), coef * coef, 0),
     ]
-    objective, duality_gap, free_squares = team.sum(jnp.stack(terms).sum((1, 2)))
+    objective, duality_gap, free_squares = team.reduce(terms)[0]
 
     unit = goal.unit(offset)
     code = jnp.where((least - greatest).max() <= ALLOWANCE * goal.tol * unit, 0, failure)

@@ -15,12 +15,12 @@ from jaxsvm.solver.result import Goal
 class Phase(enum.IntEnum):
     """What the solver does next."""
 
-    PRICE = 0  # bring the scores of the rows that were set aside up to date
-    PLAN = 1  # choose the active variables and the next phase
-    ROUNDS = 2  # SMO on working sets of active variables
-    CERTIFY = 3  # recompute in float64 the scores that could decide convergence
-    ADMM = 4  # all free variables at once, when SMO crawls
-    INTERIOR = 5  # the same, when ADMM is not enough
+    WORK = 0  # an epoch: SMO on the active variables, then the other rows catch up
+    PLAN = 1  # choose the next phase and the active variables
+    CERTIFY = 2  # recompute in float64 the scores that could decide convergence
+    ADMM = 3  # all free variables at once, when SMO crawls
+    INTERIOR = 4  # the same, when ADMM is not enough
+    RESTART = 5  # give up float32
     DONE = 6
 
 
@@ -38,7 +38,6 @@ class Tally(NamedTuple):
 
     phase: Any
     failure: Any  # the Status to report if the fit ends unconverged, or 0 while it goes on
-    precise: Any  # float32 has been given up
     epoch: Any  # plans so far, counted from below 0 while the rows are still being admitted
     gap: Any  # the KKT violation over the active variables
     epoch_gap: Any  # the gap that ends this epoch
@@ -70,17 +69,17 @@ class State(NamedTuple):
     n_active: Array
     kept: Array
     offset: Array
-    tally: Tally
+    scalars: Array  # the tally, in one array so that it takes one kernel to update
     cache: Cache | None
 
+    @property
+    def tally(self) -> Tally:
+        return Tally(*self.scalars)
+
     def update(self, **changes: Any) -> "State":
-        """A copy with fields of the state or of its tally changed. Scalars keep their types."""
-        scalars = {
-            name: jnp.asarray(changes.pop(name), old.dtype)
-            for name, old in self.tally._asdict().items()
-            if name in changes
-        }
-        return self._replace(tally=self.tally._replace(**scalars), **changes)
+        """A copy with fields of the state or of its tally changed."""
+        values = [changes.pop(name, old) for name, old in self.tally._asdict().items()]
+        return self._replace(scalars=jnp.array(values, float), **changes)
 
 
 def working_set(
@@ -93,8 +92,9 @@ def working_set(
     """
     geometry, qp = problem.geometry, problem.qp
     rows = chosen % geometry.size
-    values = jnp.stack([qp.target, qp.lower, qp.upper, qp.group, state.coef], axis=-1)
-    values = jnp.where((chosen < state.coef.size)[:, None], take(values.reshape(-1, 5), chosen), 0)
+    parts = qp.target, qp.lower, qp.upper, qp.group, state.coef
+    values = jnp.stack([take(part.ravel(), chosen) for part in parts], axis=1)
+    values = jnp.where((chosen < state.coef.size)[:, None], values, 0)
     source = geometry.replace(precise=True) if precise else geometry
     features, values, scores = geometry.team.gather(
         (source.features(rows), values, take(state.scores, rows))
@@ -108,8 +108,7 @@ def move(problem: Problem, state: State, chosen: Array, old: Array, new: Array) 
     """Give a working set its new coefficients, and record the change as pending."""
     team, change = problem.geometry.team, (new - old)[0]
     coef = state.coef.ravel().at[chosen].set(team.own(new[0]), mode="drop")
-    return state.update(
+    return state._replace(
         coef=coef.reshape(state.coef.shape),
         pending=state.pending.at[chosen % problem.geometry.size].add(team.own(change)),
-        travel=state.tally.travel + (change * change).sum(),
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, Linear, Lookup
-from jaxsvm.solver import certify, decomposition, linear, newton, small
+from jaxsvm.solver import certify, decomposition, linear, newton, planning, small
 from jaxsvm.solver.geometry import Geometry, has_float32, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
@@ -20,9 +20,8 @@ from jaxsvm.status import Status
 from jaxsvm.tiles import whole_gram
 
 EVERYDAY = {
-    Phase.ROUNDS: decomposition.one_round,
-    Phase.PRICE: decomposition.price,
-    Phase.PLAN: decomposition.plan,
+    Phase.WORK: decomposition.work,
+    Phase.PLAN: planning.plan,
     Phase.CERTIFY: certify.certify,
 }
 NEWTON = {Phase.ADMM: newton.admm_step, Phase.INTERIOR: newton.interior_step}
@@ -55,16 +54,11 @@ def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SO
 def advance(
     problem: Problem, state: State, budget: Any, phases: dict[Phase, Callable] = EVERYDAY
 ) -> State:
-    """Take steps until the work reaches `budget`, or the next is of a phase not given.
-
-    It also stops when the solver gives up float32, since that takes another geometry.
-    """
-    precise = problem.geometry.precise
+    """Take steps until the work reaches `budget`, or the next is of a phase not given."""
 
     def is_next(wanted: list[Phase], state: State) -> Array:
-        tally = state.tally
-        matches = (tally.phase == jnp.array([phase.value for phase in wanted])).any()
-        return matches & (tally.work < budget) & (tally.precise == precise)
+        matches = (state.tally.phase == phase.value for phase in wanted)
+        return functools.reduce(jnp.logical_or, matches) & (state.tally.work < budget)
 
     def take_each(state: State) -> State:
         # Loops in sequence, not a switch: XLA then updates the cache in place.

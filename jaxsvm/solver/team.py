@@ -1,10 +1,14 @@
 """The devices that share a problem's rows, and everything that travels between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxsvm.arrays import reduce_all
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,13 @@ class Team:
         if not self.axes:
             return gathered
         return gathered.reshape(self.size, -1)[lax.axis_index(self.axes)]
+
+    def reduce(
+        self, sums: Sequence[Array] = (), maxima: Sequence[Array] = ()
+    ) -> tuple[Array, Array]:
+        """The sums of some arrays and the maxima of others, over all devices."""
+        sums, maxima = reduce_all(sums, maxima)
+        return self.sum(jnp.array(sums)), self.max(jnp.array(maxima))
 
     def sum(self, value: Any) -> Any:
         return lax.psum(value, self.axes) if self.axes else value

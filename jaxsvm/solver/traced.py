@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.precision import in_float64
-from jaxsvm.solver import certify, decomposition, linear, small, steps
+from jaxsvm.solver import certify, linear, planning, small, steps
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
-from jaxsvm.solver.state import Phase, Problem
+from jaxsvm.solver.state import Phase, Problem, State
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -59,12 +59,12 @@ def _solve_large(
 ) -> Solution:
     rows, origin = len(X), origin_of(X)
     origin = None if origin is None else origin.astype(float)
-    geometry = steps.geometry_of(kernel, X, origin, jnp.int32(rows)).replace(X=X)
+    geometry = steps.geometry_of(kernel, X, origin, jnp.int32(rows))
+    geometry = geometry.replace(X=X, slots=steps.cache_slots(kernel, X, rows, rows, memory))
     limit = min(steps.newton_limit(memory), _NEWTON_SIZE)
     problem = Problem(geometry, qp, goal, limit)
-    slots = steps.cache_slots(kernel, X, rows, rows, memory)
-    state = decomposition.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm, bool(slots))
-    state = state._replace(cache=geometry.empty_cache(slots) if slots else None)
+    state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)
+    state = state._replace(cache=geometry.empty_cache())
 
     phases = steps.EVERYDAY | {
         phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
@@ -72,10 +72,19 @@ def _solve_large(
     if geometry.in_float32:
         fast = {phase: step for phase, step in phases.items() if phase != Phase.INTERIOR}
         state = steps.advance(problem, state, math.inf, fast)._replace(cache=None)
+        state = lax.cond(
+            state.tally.phase == Phase.DONE.value, lambda s: s, planning.restart, state
+        )
+        phases[Phase.ADMM] = _skip_to_interior
         last = problem._replace(geometry=geometry.replace(precise=True))
     else:
         last = problem
     return certify.finish(problem, steps.advance(last, state, math.inf, phases))
+
+
+def _skip_to_interior(_: Problem, state: State) -> State:
+    """After float32 has failed, ADMM would seldom repay the time that it takes to compile."""
+    return state.update(phase=Phase.INTERIOR.value)
 
 
 def _rounded(solution: Solution, goal: Goal, dtype: Any) -> Solution:

@@ -1,0 +1,129 @@
+"""Between epochs: what the solver does next, and on which variables."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.arrays import lots, marked_first, row_sums
+from jaxsvm.solver.qp import offsets, violations
+from jaxsvm.solver.state import Phase, Problem, State, Tally
+from jaxsvm.status import Status
+
+_RAMP = 3  # a cold start admits 1/8, 1/4 and 1/2 of the rows before all of them
+_RAMP_ROWS = 4096
+_EARLY_SHRINK, _EPOCH_SHRINK = 0.3, 0.15
+_ADMM_TRIES, _NEWTON_TRIES = 10, 24
+_FLOAT32_REFINEMENTS, _REFINEMENTS = 4, 10
+_FLOAT32_MAGNIFICATION = 4e4
+
+
+def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) -> State:
+    """The state at the feasible point `coef`, given `scores` = K @ `known`, which may both be 0."""
+    geometry = problem.geometry
+    size, team = geometry.size, geometry.team
+    rows = size * team.size
+    quarter_set = max(2, (32 if rows <= 2048 else 64 if rows < 8192 else 128) // team.size)
+    pending = row_sums(coef) - known
+    state = State(
+        coef=coef,
+        scores=scores,
+        pending=pending,
+        planned_scores=jnp.zeros(size),
+        active=jnp.ones(coef.shape, bool),
+        order=lax.iota(jnp.int32, size),
+        n_active=jnp.int32(0),
+        kept=jnp.full(quarter_set, coef.size, jnp.int32),
+        offset=jnp.zeros(len(problem.qp.total)),
+        scalars=jnp.zeros(len(Tally._fields)),
+        cache=None,
+    )
+    return state.update(
+        epoch=jnp.where(warm, 1, -_RAMP if not geometry.cached and rows >= _RAMP_ROWS else 0),
+        epoch_gap=jnp.inf,
+        travel=team.reduce([4 * known * known + pending * pending])[0][0],
+        curvature=geometry.in_float32,
+    )
+
+
+def restart(state: State) -> State:
+    """Forget the float32 scores, so that they are computed again in float64."""
+    return state.update(
+        scores=jnp.zeros_like(state.scores),
+        pending=row_sums(state.coef),
+        n_active=jnp.int32(0),
+        phase=Phase.WORK.value,
+        epoch_gap=jnp.inf,
+        failure=0,
+        noise=0,
+        curvature=0,
+    )
+
+
+def plan(problem: Problem, state: State) -> State:
+    """With all scores up to date, choose the next phase and the variables that it works on."""
+    geometry, qp, goal, _ = problem
+    tally, residual = state.tally, qp.target - state.scores[None]
+    offset, gap = offsets(qp, state.coef, residual, geometry.team)
+    unit = goal.unit(offset)
+    drift = jnp.where(state.active, (state.scores - state.planned_scores)[None], 0)
+    magnification = jnp.broadcast_to(geometry.magnification(), drift.shape)
+    (count, total, squares, n_free), (magnification,) = geometry.team.reduce(
+        [state.active, drift, drift * drift, qp.free(state.coef)], [magnification]
+    )
+
+    # ADMM pays once SMO spends many steps on each free variable, and as long as a factorisation.
+    size = 1.25 * n_free + 64
+    patience = jnp.maximum(12 * n_free, 6000 + size**3 / 4e5)
+    crawls = (tally.repeats > patience) | ((tally.newtons > 0) & (gap > 4 * goal.aim * unit))
+    newton = crawls & (tally.repeats > 0) & (tally.epoch > 0) & (size <= problem.newton_limit)
+    interior = newton & (tally.newtons >= _ADMM_TRIES)
+
+    failure = _failure(problem, tally, jnp.isfinite(squares))
+    finished = (failure > 0) | (gap <= goal.aim * unit)
+    phase = jnp.where(newton, Phase.ADMM.value, Phase.WORK.value)
+    phase = jnp.where(interior, Phase.INTERIOR.value, phase)
+    phase = jnp.where(finished, Phase.CERTIFY.value, phase)
+    noise = 4 * geometry.epsilon * tally.curvature * jnp.sqrt(tally.travel)
+    if geometry.in_float32:
+        too_coarse = (
+            (~finished & (interior | (noise > 0.05 * jnp.maximum(unit, gap))))
+            | (failure == Status.OVERFLOW.value)
+            | (tally.refinements >= _FLOAT32_REFINEMENTS)
+            | ~(magnification < _FLOAT32_MAGNIFICATION)
+        )
+        phase = jnp.where(too_coarse, Phase.RESTART.value, phase)
+
+    # A variable stays in play if scores that move half as far as last time could free it.
+    drift = jnp.sqrt(jnp.maximum(squares / count - (total / count) ** 2, 0))
+    active = violations(qp, state.coef, residual - qp.spread(offset)) >= -jnp.fmin(gap, drift) / 2
+    active &= (lots(geometry.size, jnp.zeros(())) < jnp.exp2(tally.epoch))[None]
+    active |= finished | geometry.cached
+    listed = jnp.where(finished, row_sums(state.coef) != 0, row_sums(active))
+    order, n_active = marked_first(listed)
+    shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, _EPOCH_SHRINK)
+    return state.update(
+        planned_scores=state.scores,
+        active=active,
+        order=order,
+        n_active=n_active,
+        offset=offset,
+        phase=phase,
+        failure=failure,
+        epoch=tally.epoch + 1,
+        gap=gap,
+        epoch_gap=jnp.maximum(0.9 * goal.aim * unit, shrink * gap),
+        repeats=0,
+        patience=patience,
+        newton_size=jnp.where(interior, jnp.maximum(2 * n_free, 1024), size),
+        noise=jnp.maximum(tally.noise, noise),
+    )
+
+
+def _failure(problem: Problem, tally: Tally, finite: Array) -> Array:
+    stalled = (tally.newtons >= _NEWTON_TRIES) | (tally.refinements >= _REFINEMENTS)
+    failure = jnp.where(stalled, Status.STALLED.value, 0)
+    exhausted = tally.steps >= problem.goal.max_steps
+    failure = jnp.where(exhausted, Status.ITERATION_LIMIT.value, failure)
+    failure = jnp.where(finite, failure, Status.OVERFLOW.value)
+    return jnp.where(tally.failure > 0, tally.failure, failure)
