@@ -9,6 +9,9 @@ from typing import Any
 __version__ = "0.1.0"
 
 _MODULES = {
+    "files.archive": ("ModelFileError",),
+    "files.libsvm_model": ("export_libsvm", "import_libsvm"),
+    "files.model_file": ("save", "load"),
     "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class"),
     "gram_matrix": ("gram",),
     "model": ("Model",),

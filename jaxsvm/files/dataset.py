@@ -46,9 +46,9 @@ class Dataset(NamedTuple):
 class ReadOptions:
     """The arguments of `read_data`, which describes them."""
 
-    label: str | int | None
-    layout: Layout | None
-    labelled: bool
-    label_type: LabelType | None
-    header: bool | None
-    decimal: str | None
+    label: str | int | None = None
+    layout: Layout | None = None
+    labelled: bool = True
+    label_type: LabelType | None = None
+    header: bool | None = None
+    decimal: str | None = None

@@ -1,7 +1,6 @@
 """Read data in LIBSVM's format, `label index:value index:value ...`, into a sparse matrix."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
@@ -63,13 +62,6 @@ def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
         repeated = np.ones(len(values), dtype=bool)
         repeated[np.unique(row_of_pair * width + columns, return_index=True)[1]] = False
         refuse(repeated, "the index appears twice")
-    if layout and width > layout.width:
-        warnings.warn(
-            f"features above index {layout.width - 1 + base} were not in the training data and "
-            f"are ignored; this file goes up to {width - 1 + base}",
-            stacklevel=3,
-        )
-        X = X[:, : layout.width]
 
     y = None
     labels_wanted = (
