@@ -1,0 +1,255 @@
+"""Tools for property tests: Hypothesis strategies for data, and checks of kernels and of models.
+
+The checks use nothing that the solver recorded, and need no Hypothesis.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsvm.extras import require
+from jaxsvm.gram_matrix import gram
+from jaxsvm.kernels import Kernel, Linear, Precomputed
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.sparse import SparseRows
+from jaxsvm.validation import Checks, as_rows, is_scipy
+
+__all__ = [
+    "check_kernel",
+    "check_kkt",
+    "kkt_violation",
+    "overlapping_data",
+    "regression_data",
+    "separable_data",
+]
+
+# One size, or the least and the greatest. Each new shape costs JAX a compilation.
+Size = int | tuple[int, int]
+
+_TILE = 2048
+
+
+def separable_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
+    """A strategy for (X, y): labels ±1, with a gap of at least 0.4 * scale between the classes."""
+
+    def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        y, normal = _labels(rng, len(X)), _direction(rng, X.shape[1])
+        along = X @ normal
+        return X + np.outer(y * (abs(along) + rng.uniform(0.2, 1)) - along, normal), y
+
+    return _data(build, rows, features, scale)
+
+
+def overlapping_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
+    """A strategy for (X, y): two clouds, labelled ±1, that no hyperplane separates."""
+
+    def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        y = _labels(rng, len(X))
+        X = X + np.outer(y, rng.uniform(0.2, 1) * _direction(rng, X.shape[1]))
+        X[np.argmax(y)] = X[y < 0].mean(0)
+        return X, y
+
+    return _data(build, rows, features, scale)
+
+
+def regression_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
+    """A strategy for (X, y), where y is a noisy wave of size about 1."""
+
+    def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        wave = np.sin(2 * X @ _direction(rng, X.shape[1]))
+        return X, wave + rng.normal(rng.normal(), rng.uniform(0.05, 0.5), len(X))
+
+    return _data(build, rows, features, scale)
+
+
+def _data(build: Callable, rows: Size, features: Size, scale: Any) -> Any:
+    st = require("hypothesis.strategies", "testing")
+    rows, features, scale = (np.broadcast_to(v, 2).tolist() for v in (rows, features, scale))
+    if min(rows) < 4 or min(features) < 1 or not min(scale) > 0:
+        raise ValueError("The data needs 4 rows or more, a feature, and a positive scale.")
+
+    def data(seed: int, rows: int, features: int, exponent: float) -> tuple[Any, Any]:
+        rng = np.random.default_rng(seed)
+        X, y = build(rng, rng.normal(size=(rows, features)))
+        return (X + rng.normal(size=features)) * 10**exponent, y
+
+    sizes = st.integers(*rows), st.integers(*features)
+    return st.builds(data, st.integers(0, 2**32 - 1), *sizes, st.floats(*np.log10(scale).tolist()))
+
+
+def _labels(rng: np.random.Generator, rows: int) -> np.ndarray:
+    positive = np.clip(round(rows * rng.uniform(0.3, 0.7)), 2, rows - 2)
+    return rng.permutation(np.where(np.arange(rows) < positive, 1.0, -1.0))
+
+
+def _direction(rng: np.random.Generator, features: int) -> np.ndarray:
+    vector = rng.normal(size=features)
+    return vector / np.linalg.norm(vector)
+
+
+def check_kernel(kernel: Kernel, X: Any, *, semidefinite: bool = True, rtol: float = 1e-8) -> None:
+    """Raise AssertionError unless the kernel is fit for an SVM on the dense rows X.
+
+    Its Gram matrix must match its values pair by pair, be symmetric and, unless `semidefinite` is
+    false, have no negative eigenvalue. Its gradient must be finite, at x = z too.
+    """
+    X = as_rows(X).astype(float)
+    K = gram(kernel, X, X)  # given one set, `gram` would take symmetry for granted
+    with jax.enable_x64(True):
+        values, gradients = jax.device_get(_pairwise(kernel, X))
+    slack = rtol * abs(K).max()
+    _expect(abs(K - values).max() <= slack, "The Gram matrix differs from kernel(x, z).")
+    _expect(abs(K - K.T).max() <= slack, "The kernel is not symmetric.")
+    if semidefinite:
+        least = np.linalg.eigvalsh(K)[0]
+        message = f"The kernel is not positive semidefinite: it has the eigenvalue {least:.3g}."
+        _expect(least >= -slack * len(K), message)
+    for i, j, _ in np.argwhere(~np.isfinite(gradients))[:1]:
+        raise AssertionError(f"The kernel's gradient is not finite at rows {i} and {j}.")
+
+
+@jax.jit
+def _pairwise(kernel: Kernel, X: Any) -> Any:
+    pair = jax.value_and_grad(lambda x, z: kernel(x, z))
+    return jax.vmap(lambda x: jax.vmap(lambda z: pair(x, z))(X))(X)
+
+
+def check_kkt(model: Model, X: Any, y: Any = None, *, tol: float = 1e-3, **fit: Any) -> None:
+    """Raise AssertionError unless `kkt_violation(model, X, y, **fit)` is at most 2 * tol."""
+    violation = kkt_violation(model, X, y, **fit)
+    _expect(violation < np.inf, "The coefficients break their bounds or their sum, or are NaN.")
+    _expect(violation <= 2 * tol, f"The KKT violation is {violation:.3g}, above 2 * {tol:g}.")
+
+
+def kkt_violation(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    C: float = 1.0,
+    nu: float = 0.5,
+    epsilon: float = 0.1,
+    sample_weight: Any = None,
+    gram_function: Callable[[Any, Any], Any] | None = None,
+) -> float:
+    """How far a model is from optimal on its training data, in float64 and in bounded memory.
+
+    It is LIBSVM's gap between the most violating pair, widened to take in the intercept, for the
+    worst binary problem. It is infinite if the coefficients are not feasible. Give the parameters
+    of the fit, with any class weights multiplied into `sample_weight`. `gram_function(X, Z)`
+    replaces the model's kernel with an implementation of your own.
+    """
+    rounding = np.finfo(model.dual_coef.dtype).eps
+    model, X = jax.tree.map(np.asarray, model), as_rows(X)
+    if model.shift is not None or model.scale is not None:
+        raise ValueError("Give the scaled rows, and model.replace(shift=None, scale=None).")
+    if not (np.isfinite(model.dual_coef).all() and np.isfinite(model.intercept).all()):
+        return np.inf
+    weight, worst = Checks().weights(sample_weight, X.shape[0]), 0.0
+    for index, (rows, target, vectors, own) in enumerate(_problems(model, y, X.shape[0])):
+        coef = np.zeros(X.shape[0])
+        coef[model.support[vectors]] = own
+        if isinstance(model.kernel, Linear) and gram_function is None:
+            scores = X[rows] @ np.atleast_2d(model.weights)[index].astype(float)
+        else:
+            scores = _expand(model, X[rows], vectors[own != 0], own[own != 0], gram_function)
+        residual = target - scores - np.ravel(model.intercept)[index]
+        given = coef[rows], target, residual, weight[rows]
+        worst = max(worst, _violation(model.task, *given, C, nu, epsilon, rounding))
+    return float(worst)
+
+
+def _problems(model: Model, y: Any, n_rows: int) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Each binary problem's rows and targets, and its support vectors and their coefficients."""
+    rows, vectors, coef = slice(None), np.arange(len(model.dual_coef)), model.dual_coef
+    if model.task not in CLASSIFIERS:
+        target = Checks().vector(y, "y", n_rows) if model.task in REGRESSORS else np.zeros(n_rows)
+        yield rows, target, vectors, coef
+        return
+    y, classes = np.ravel(y), model.classes
+    if model.multiclass is None:
+        yield rows, np.where(y == classes[1], 1.0, -1.0), vectors, coef
+    elif model.multiclass == "ovr":
+        for label, column in zip(classes, coef.T, strict=True):
+            yield rows, np.where(y == label, 1.0, -1.0), vectors, column
+    else:
+        for i, j in itertools.combinations(range(len(classes)), 2):
+            pair = np.flatnonzero((y == classes[i]) | (y == classes[j]))
+            vectors = np.flatnonzero(np.isin(model.support_class, (i, j)))
+            column = np.where(model.support_class[vectors] == i, j - 1, i)
+            yield pair, np.where(y[pair] == classes[i], 1.0, -1.0), vectors, coef[vectors, column]
+
+
+def _expand(model: Model, X: Any, vectors: Any, coef: Any, function: Any) -> np.ndarray:
+    """Σ coef k(x, support vector) for each row, one tile of the Gram matrix at a time."""
+    Z, scores = model.support_vectors[vectors], np.zeros(X.shape[0])
+    if isinstance(model.kernel, Precomputed):
+        function = lambda K, columns: K[:, columns[:, 0].astype(int)]  # noqa: E731
+    function = function or functools.partial(gram, model.kernel)
+    Z = Z.to_scipy() if isinstance(Z, SparseRows) else Z
+    for i, j in itertools.product(range(0, len(scores), _TILE), range(0, len(coef), _TILE)):
+        rows = X[i : i + _TILE]
+        rows = rows.toarray() if is_scipy(rows) and not is_scipy(Z) else rows
+        block = function(rows, Z[j : j + _TILE])
+        scores[i : i + _TILE] += block @ coef[j : j + _TILE].astype(float)
+    return scores
+
+
+def _violation(
+    task: str,
+    coef: np.ndarray,
+    target: np.ndarray,
+    residual: np.ndarray,
+    weight: np.ndarray,
+    C: float,
+    nu: float,
+    epsilon: float,
+    rounding: float,
+) -> float:
+    """The violation of one binary problem. `residual` is the target less the model's score."""
+    size, budget, slack = abs(coef).sum(), nu * weight.sum(), max(16 * rounding, 1e-9)
+    # A nu-SVC, once divided by its margin, is the C-SVC with this C.
+    C = {"nu_svc": size / budget, "one_class": 1.0}.get(task, C)
+    bound = np.where(weight > 0, C, 0) * weight
+    upper = np.where(target > 0, bound, 0) if task in CLASSIFIERS else bound
+    lower = -bound if task in REGRESSORS else np.where(target < 0, -bound, 0)
+    if (
+        ((coef > upper * (1 + slack)) | (coef < lower * (1 + slack))).any()
+        or abs(coef.sum() - (budget if task == "one_class" else 0)) > slack * size
+        or (task == "nu_svr" and size > C * budget * (1 + slack))
+    ):
+        return np.inf
+    can_rise, can_fall = coef < upper * (1 - slack), coef > lower * (1 - slack)
+
+    def gap(rising: np.ndarray, falling: np.ndarray) -> float:
+        return rising.max(initial=0) - falling.min(initial=0)
+
+    if task == "nu_svc":  # each class has its own sum, so only pairs within a class can move
+        classes = target > 0, target < 0
+        return max(gap(residual[can_rise & own], residual[can_fall & own]) for own in classes)
+    if task not in REGRESSORS:
+        return gap(residual[can_rise], residual[can_fall])
+
+    above = residual[can_rise], residual[coef > 0]  # rows that press on the tube's upper edge
+    below = residual[coef < 0], residual[can_fall]
+    if task == "svr":
+        return gap(
+            *(np.append(a - epsilon, b + epsilon) for a, b in zip(above, below, strict=True))
+        )
+    # nu-SVR finds its own tube, which has no width unless the coefficients use up their budget.
+    edges = [0.0, above[0].max(initial=0), -below[1].min(initial=0)]
+    edges += [rows.min() for rows in (above[1], -below[0]) if len(rows)]
+    widths = [(a + b) / 2 for a in edges for b in edges if a + b >= 0]
+    return min(
+        max(gap(above[0] - w, above[1] - w), gap(below[0] + w, below[1] + w))
+        for w in (widths if size >= C * budget * (1 - slack) else [0.0])
+    )
+
+
+def _expect(holds: Any, message: str) -> None:
+    if not holds:  # not `assert`, which python -O removes
+        raise AssertionError(message)

@@ -1,0 +1,46 @@
+"""Settings and fixtures for every test."""
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Compiling makes a first example slow, and the fixtures below hold no state between examples.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=15,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def either_precision(request):
+    """Run the test with `jax_enable_x64` off, and again with it on."""
+    with jax.enable_x64(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one entry for each program that JAX compiles."""
+    seen = []
+
+    def record(event, _seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(record)
