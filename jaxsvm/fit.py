@@ -9,6 +9,7 @@ keyword arguments that they share.
 from typing import Any, Unpack
 
 from jaxsvm import fitting
+from jaxsvm.calibration import calibrate
 from jaxsvm.formulations import CSVC, SVR, Formulation, NuSVC, NuSVR, OneClass
 from jaxsvm.kernels import Kernel
 from jaxsvm.model import Model
@@ -19,12 +20,16 @@ from jaxsvm.training import OptionArguments, Options, prepare
 class ClassifierArguments(OptionArguments, total=False):
     """class_weight: a dict from label to factor, or "balanced".
     multiclass: "ovo" (one-vs-one, the default) or "ovr" (one-vs-rest).
-    n_classes: needed if y is traced and has more than two classes, which are then 0, 1, 2 and so on.
+    n_classes: needed if y is traced and has more than two classes, which are then 0, 1, 2, ...
+    probability: whether to fit `predict_proba` too, which takes five more fits.
+    seed: chooses the folds of those fits.
     """
 
     class_weight: dict | str | None
     multiclass: str
     n_classes: int | None
+    probability: bool
+    seed: int
 
 
 def fit_svc(
@@ -116,8 +121,12 @@ def _fit_classifier(
     class_weight: Any = None,
     multiclass: str = "ovo",
     n_classes: int | None = None,
+    probability: bool = False,
+    seed: int = 0,
     **options: Any,
 ) -> Model:
     training = prepare(formulation.task, kernel, X, y, sample_weight, class_weight, n_classes)
     split = split_task(formulation.task, training, multiclass)
-    return fitting.fit(formulation, training, split, tol, Options(**options))
+    given = formulation, training, split, tol, Options(**options)
+    model = fitting.fit(*given)
+    return calibrate(model, *given, seed) if probability else model
