@@ -139,3 +139,17 @@ def lots(count: int, seed: Array) -> Array:
     bits = (lax.iota(jnp.uint32, count) + seed.astype(jnp.uint32) * 7919) * np.uint32(2654435761)
     bits = (bits ^ (bits >> 15)) * np.uint32(2246822519)
     return (bits >> 8).astype(jnp.float32) / 2**24
+
+
+def top(priority: Array, count: int) -> tuple[Array, Array]:
+    """The `count` highest priorities along the last axis, to float32, and their indices."""
+    # Without float32 and the barrier, XLA may sort the whole array instead.
+    return lax.optimization_barrier(lax.top_k(priority.astype(jnp.float32), count))
+
+
+def first_in_tiles(values: Array, width: int) -> tuple[Array, Array, Array]:
+    """Indices and values in rows of `width`, the non-zero first, and how many rows hold those."""
+    padded = jnp.pad(values, (0, -len(values) % width))
+    marked, order = top(padded != 0, len(padded))
+    n_tiles = marked[::width].astype(jnp.int32).sum(dtype=jnp.int32)
+    return order.reshape(-1, width), take(padded, order).reshape(-1, width), n_tiles

@@ -1,7 +1,7 @@
 """Make sure of convergence in float64, without recomputing every score.
 
 Each score has a bound on its rounding error: a statistical one from the changes that went into it,
-raised to four times any error that is actually seen. Only scores that could break the tolerance
+raised to twice any error that is actually seen. Only scores that could break the tolerance
 within their bound are recomputed, and always at least one batch. If the corrected scores fail, the
 solver goes on from them, which is iterative refinement.
 """
@@ -11,7 +11,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import row_sums, take
+from jaxsvm.arrays import row_sums, take, top
 from jaxsvm.solver.qp import interval_ends, violations
 from jaxsvm.solver.result import ALLOWANCE, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
@@ -27,13 +27,13 @@ def certify(problem: Problem, state: State) -> State:
     team, tally = geometry.team, state.tally
     aim = goal.aim * goal.unit(state.offset)
     risk = functools.reduce(jnp.maximum, _risk(problem, state))
-    rows = lax.top_k((risk / aim).astype(jnp.float32), min(_BATCH, geometry.size))[1]
+    rows = top(risk / aim, min(_BATCH, geometry.size))[1]
     exact = _exact_scores(problem, state, rows)
     error = jnp.abs(exact - take(state.scores, rows)) / take(geometry.magnification(), rows)
     state = state.update(
         scores=state.scores.at[rows].set(exact),
         active=state.active.at[:, rows].set(False),
-        noise=jnp.maximum(tally.noise, 4 * team.reduce(maxima=[error])[1][0]),
+        noise=jnp.maximum(tally.noise, 2 * team.reduce(maxima=[error])[1][0]),
     )
 
     residual = qp.target - state.scores[None]
@@ -44,6 +44,7 @@ def certify(problem: Problem, state: State) -> State:
     verdict = jnp.where(done, Phase.DONE.value, Phase.PLAN.value)
     return state.update(
         phase=jnp.where(more, Phase.CERTIFY.value, verdict),
+        repeats=1,
         refinements=tally.refinements + ~(more | done),
         work=tally.work + 4 * _BATCH * team.sum(state.n_active),
     )

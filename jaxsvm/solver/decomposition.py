@@ -5,46 +5,104 @@ and updates the active scores for the variables that moved. The rows that were s
 up once, with the net change of the whole epoch.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import lots, reduce_all, take
+from jaxsvm.arrays import lots, reduce_all, take, top
 from jaxsvm.solver import smo
-from jaxsvm.solver.qp import interval_ends, midpoint, violations
+from jaxsvm.solver.cache import Cache, batch_size
+from jaxsvm.solver.qp import QP, interval_ends, midpoint, violations
 from jaxsvm.solver.state import Phase, Problem, State, move, working_set
 from jaxsvm.status import Status
 
 _ROUND_SHRINK = 0.2
+_FETCH_AT = 0.5  # of the whole gap
 _STEP_WORK = 4000  # kernel entries that take as long as one SMO step
 
 
 def work(problem: Problem, state: State) -> State:
     """One round or, once the epoch has reached its goal, one batch of the catching up."""
-    geometry, qp, goal, _ = problem
-    tally, cache = state.tally, state.cache
-    ends = interval_ends(qp, state.coef, qp.target - state.scores[None], among=state.active)
-    least, minus_greatest = geometry.team.reduce(maxima=ends)[1].reshape(2, -1)
-    gap = (least + minus_greatest).max()
-    improves = (gap > tally.epoch_gap) & (tally.repeats <= tally.patience) & (tally.failure == 0)
-    improves &= tally.steps < goal.max_steps
-
+    geometry, cache = problem.geometry, state.cache
+    offset, gap = _gap(problem, state, state.active)
+    if cache is not None:
+        return _work_from_cache(problem, state, cache, offset, gap)
+    improves = _improves(problem, state, gap)
     state, index, change = lax.cond(
         improves,
-        lambda state: _round(problem, state, midpoint(least, -minus_greatest), gap),
+        lambda state: _round(problem, state, state.active, offset, gap, geometry.block),
         lambda state: _catch_up(problem, state),
-        state._replace(cache=None),
+        state,
     )
     start, stop = jnp.where(improves, 0, state.n_active), state.n_active
     span = state.order, start, jnp.where(improves, stop, geometry.count)
-    scores, cache = geometry.add_columns(state.scores, cache, span, index, change)
-    return state._replace(scores=scores, cache=cache)
+    return state._replace(scores=geometry.add_columns(state.scores, span, index, change))
 
 
-def _round(problem: Problem, state: State, offset: Array, gap: Array) -> tuple[State, Array, Array]:
+def _work_from_cache(
+    problem: Problem, state: State, cache: Cache, offset: Array, gap: Array
+) -> State:
+    """No row is set aside, and a variable moves only once its kernel row is stored.
+
+    Rows are fetched late, when those at hand have little left to give. By then the worst violators
+    are nearly all future support vectors, so few rows are computed in vain.
+    """
+    geometry, qp = problem.geometry, problem.qp
+    batch = max(1, batch_size(geometry.X) // 2 // geometry.team.size)
+
+    def fetch(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
+        chosen = _worst_violators(qp, state, ~cache.stored[None], offset, gap, batch, False)
+        rows = jnp.where(chosen < state.coef.size, chosen % geometry.size, geometry.size)
+        return jnp.asarray(False), carry[1].store(geometry, rows)
+
+    def improve(state: State) -> State:
+        block = functools.partial(fetched.block, geometry)
+        after, index, change = _round(problem, state, fetched.stored[None], offset, gap, block)
+        scores = fetched.add_columns(geometry, state.scores, index, change)
+        return after._replace(scores=scores, pending=state.pending)
+
+    def catch_up(state: State) -> State:
+        state, index, change = _catch_up(problem, state)
+        span = state.order, 0, geometry.count
+        return state._replace(scores=geometry.add_columns(state.scores, span, index, change))
+
+    improves = _improves(problem, state, gap)
+    runs_low = improves & ~(_gap(problem, state, cache.stored[None])[1] > _FETCH_AT * gap)
+    # A loop of at most one turn: a `cond` would copy the cache.
+    fetched = lax.while_loop(lambda carry: carry[0], fetch, (runs_low, cache))[1]
+    return lax.cond(improves, improve, catch_up, state._replace(cache=None))._replace(cache=fetched)
+
+
+def _gap(problem: Problem, state: State, among: Array) -> tuple[Array, Array]:
+    """The offsets and the KKT violation of some of the variables."""
+    qp = problem.qp
+    ends = interval_ends(qp, state.coef, qp.target - state.scores[None], among=among)
+    least, minus_greatest = problem.geometry.team.reduce(maxima=ends)[1].reshape(2, -1)
+    return midpoint(least, -minus_greatest), (least + minus_greatest).max()
+
+
+def _improves(problem: Problem, state: State, gap: Array) -> Array:
+    tally = state.tally
+    within_limits = (tally.repeats <= tally.patience) & (tally.steps < problem.goal.max_steps)
+    return (gap > tally.epoch_gap) & within_limits & (tally.failure == 0)
+
+
+def _round(
+    problem: Problem, state: State, among: Array, offset: Array, gap: Array, gram: Callable
+) -> tuple[State, Array, Array]:
+    """Solve a working set: those kept from the last, and the worst violators. Scores stay put."""
     geometry, qp, goal, _ = problem
-    team, tally = geometry.team, state.tally
-    chosen = _choose(problem, state, offset, gap)
-    K, block, old, residual = working_set(problem, state, chosen)
+    team, tally, none = geometry.team, state.tally, state.coef.size
+    among = jnp.broadcast_to(among, state.coef.shape).ravel()
+    others = among.at[state.kept].set(False, mode="drop").reshape(state.coef.shape)
+    explore = (tally.epoch <= 1) & (not geometry.cached)
+    fresh = _worst_violators(qp, state, others, offset, gap, 3 * len(state.kept) // 2, explore)
+    chosen = jnp.concatenate([fresh, jnp.where(take(among, state.kept), state.kept, none)])
+    K = gram(chosen % geometry.size)
+    block, old, residual = working_set(problem, state, chosen)
     limit = jnp.minimum(4 * old.size, goal.max_steps - tally.steps)
     aim = 0.5 * goal.aim * goal.unit(offset)
     excess = residual - block.spread(offset)
@@ -55,9 +113,9 @@ def _round(problem: Problem, state: State, offset: Array, gap: Array) -> tuple[S
         [moved & ~block.free(old), (new - old) ** 2], [jnp.abs(K[index, index])[None].astype(float)]
     )
     # Free variables that have just moved are the likeliest to move again.
-    priority = team.own((2 * block.free(new) + moved)[0]).astype(jnp.float32)
+    priority = team.own((2 * block.free(new) + moved)[0])
     after = move(problem, state, chosen, old, new).update(
-        kept=take(chosen, lax.top_k(priority, len(state.kept))[1]),
+        kept=take(chosen, top(priority, len(state.kept))[1]),
         failure=jnp.where(jnp.isfinite(curvature), 0, Status.OVERFLOW.value),
         gap=gap,
         steps=tally.steps + steps,
@@ -66,33 +124,28 @@ def _round(problem: Problem, state: State, offset: Array, gap: Array) -> tuple[S
         curvature=jnp.maximum(tally.curvature, curvature),
         work=tally.work + _STEP_WORK * steps + old.size * team.max(state.n_active),
     )
-    if geometry.cached:  # every row is active
-        after = after._replace(pending=state.pending)
     return after, chosen % geometry.size, team.own((new - old)[0])
 
 
-def _choose(problem: Problem, state: State, offset: Array, gap: Array) -> Array:
-    """The next working set: those kept, and as many that want to rise as want to fall."""
-    qp, tally, none = problem.qp, state.tally, state.coef.size
+def _worst_violators(
+    qp: QP, state: State, among: Array, offset: Array, gap: Array, count: int, explore: Any
+) -> Array:
+    """`count` variables that want to rise, and as many that want to fall."""
     excess = qp.target - state.scores[None] - qp.spread(offset)
-    rises = (state.coef < qp.upper) & ((excess > 0) | (state.coef <= qp.lower))
-    is_kept = jnp.zeros(none, bool).at[state.kept].set(True, mode="drop").reshape(excess.shape)
-    urge = jnp.where(state.active & ~is_kept, violations(qp, state.coef, excess), -jnp.inf) / gap
-
+    rises = ((state.coef < qp.upper) & ((excess > 0) | (state.coef <= qp.lower))).ravel()
+    urge = (jnp.where(among, violations(qp, state.coef, excess), -jnp.inf) / gap).ravel()
     # The worst violators cluster, and fixing only them makes the scores swing. At first, a random
-    # sample of all violators moves far fewer variables in vain.
-    drawn = 2 + lots(none, tally.steps).reshape(urge.shape)
-    urge = jnp.where((tally.epoch <= 1) & (urge > 0.005), drawn, urge).astype(jnp.float32).ravel()
-    sides = jnp.where(jnp.stack([rises.ravel(), ~rises.ravel()]), urge[None], -jnp.inf)
-    urge, fresh = lax.top_k(sides, 3 * len(state.kept) // 2)
-    kept = jnp.where(take(state.active.ravel(), state.kept), state.kept, none)
-    return jnp.concatenate([jnp.where(urge > -jnp.inf, fresh, none).ravel(), kept])
+    # sample of all violators takes far fewer moves.
+    urge = jnp.where(explore & (urge > 0.005), 2 + lots(len(urge), state.tally.steps), urge)
+    sides = jnp.where(jnp.stack([rises, ~rises]), urge[None], -jnp.inf)
+    urge, chosen = top(sides, count)
+    return jnp.where(urge > -jnp.inf, chosen, state.coef.size).ravel()
 
 
 def _catch_up(problem: Problem, state: State) -> tuple[State, Array, Array]:
     geometry, batch = problem.geometry, 4 * len(state.kept)
-    waiting = jnp.pad(state.pending != 0, (0, max(0, batch - geometry.size))).astype(jnp.float32)
-    waiting, index = lax.top_k(waiting, batch)
+    waiting = jnp.pad(state.pending != 0, (0, max(0, batch - geometry.size)))
+    waiting, index = top(waiting, batch)
     more = geometry.team.max(waiting[-1]) > 0
     after = state.update(
         pending=state.pending.at[index].set(0, mode="drop"),

@@ -1,19 +1,16 @@
-"""The Gram matrix of a large problem, streamed in tiles or cached by row, but never held whole."""
+"""The Gram matrix of a large problem, computed in tiles as they are needed."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import take
+from jaxsvm.arrays import first_in_tiles, take
 from jaxsvm.kernels import DistanceKernel, Features, Kernel
 from jaxsvm.pytree import PyTree, static
 from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.sparse import SparseRows
 from jaxsvm.tiles import weighted_sum
-
-_COLUMNS = 128  # of a tile
-_READS = 8  # cached rows added in one pass
 
 
 def has_float32(kernel: Kernel) -> bool:
@@ -27,17 +24,6 @@ def working_features(kernel: Kernel, X: Any, origin: Any) -> Features:
     if not has_float32(kernel):
         return kernel.features(X, origin)
     return kernel.features((X if origin is None else X - origin[None]).astype(jnp.float32), None)
-
-
-class Cache(NamedTuple):
-    """Kernel rows in a ring of slots, the oldest overwritten first.
-
-    `stamp` is the value that `written` had when each training row was stored, or very negative.
-    """
-
-    rows: Array
-    stamp: Array
-    written: Array
 
 
 class Geometry(PyTree):
@@ -83,43 +69,25 @@ class Geometry(PyTree):
             return take(self.working, index)
         return self.kernel.features(take(self.X, take(self.rows, index)).astype(float), self.origin)
 
-    def empty_cache(self) -> Cache | None:
-        if not self.cached:
-            return None
-        dtype = jnp.float32 if self.in_float32 else float
-        rows = jnp.zeros((self.slots // _COLUMNS * _COLUMNS, self.size), dtype)
-        return Cache(rows, jnp.full(self.size * self.team.size, -(2**62)), jnp.zeros((), int))
+    def block(self, index: Array) -> Array:
+        """The Gram block of the rows that all devices ask for."""
+        features = self.team.gather(self.features(index))
+        return self.kernel.block(features, features)
 
     def add_columns(
-        self,
-        scores: Array,
-        cache: Cache | None,
-        span: tuple[Array, Any, Any],
-        index: Array,
-        change: Array,
-    ) -> tuple[Array, Cache | None]:
+        self, scores: Array, span: tuple[Array, Any, Any], index: Array, change: Array
+    ) -> Array:
         """Add K[:, index] @ change to the scores, skipping columns whose change is 0.
 
         `span` is (order, start, stop): only rows order[start:stop] need it. Each device of the team
         gives its own columns.
         """
         columns, change = self.team.gather((self.features(index), change))
-        if cache is None:
-            return self._stream(scores, span, columns, change), cache
-        first_row = jnp.repeat(jnp.arange(self.team.size) * self.size, len(index))
-        index = first_row + self.team.gather(jnp.minimum(index, self.size - 1))
-        return self._through_cache(scores, cache, index, columns, change)
-
-    def _stream(
-        self, scores: Array, span: tuple[Array, Any, Any], columns: Features, change: Array
-    ) -> Array:
         order, start, stop = span
         sparse = isinstance(self.X, SparseRows)
         height = min(self.size, 8192 if sparse else 1024 if self.size < 8192 else 2048)
-        width = _COLUMNS if len(change) > 2 * _COLUMNS else _COLUMNS // 2
-        moved = _first(change != 0, width)
-        n_tiles = -(-(change != 0).sum(dtype=jnp.int32) // width)
-        change = change.at[moved].get(mode="fill", fill_value=0)
+        width = 256 if sparse else 128 if len(change) > 256 else 64
+        moved, change, n_tiles = first_in_tiles(change, width)
 
         def add_rows(tile: Array, scores: Array) -> Array:
             places = start + tile * height + lax.iota(jnp.int32, height)
@@ -135,40 +103,3 @@ class Geometry(PyTree):
 
         n_rows = jnp.where(n_tiles > 0, stop - start, 0).astype(jnp.int32)
         return lax.fori_loop(jnp.int32(0), -(-n_rows // height), add_rows, scores)
-
-    def _through_cache(
-        self, scores: Array, cache: Cache, index: Array, columns: Features, change: Array
-    ) -> tuple[Array, Cache]:
-        slots = len(cache.rows)
-        stamp = cache.stamp[index]
-        stored, moves = stamp >= cache.written - slots, change != 0
-
-        hits = _first(stored & moves, _READS)
-        hit_slots = take(stamp, hits) % slots
-        hit_change = jnp.where(stored, change, 0).at[hits].get(mode="fill", fill_value=0)
-
-        def add_stored(tile: Array, scores: Array) -> Array:
-            rows = (cache.rows[hit_slots[tile, k]] * hit_change[tile, k] for k in range(_READS))
-            return scores + sum(rows)
-
-        scores = lax.fori_loop(0, -(-(stored & moves).sum() // _READS), add_stored, scores)
-
-        # Spare places in the last tile go to columns that have not moved yet, but are likely to.
-        misses = _first(jnp.where(stored, 0, 1 + moves), _COLUMNS)
-        miss_change = jnp.where(stored, 0, change).at[misses].get(mode="fill", fill_value=0)
-
-        def add_new(tile: Array, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
-            scores, (rows, stamp, written) = carry
-            block = self.kernel.block(take(columns, misses[tile]), self.working)
-            scores += weighted_sum(block.T, miss_change[tile])
-            rows = lax.dynamic_update_slice_in_dim(rows, block, written % slots, 0)
-            stamp = stamp.at[take(index, misses[tile])].set(written + jnp.arange(_COLUMNS))
-            return scores, Cache(rows, stamp, written + _COLUMNS)
-
-        return lax.fori_loop(0, -(-(moves & ~stored).sum() // _COLUMNS), add_new, (scores, cache))
-
-
-def _first(priority: Array, width: int) -> Array:
-    """Indices by falling priority, in rows of `width`, filled up with an index past the end."""
-    order = lax.top_k(priority.astype(jnp.float32), len(priority))[1]
-    return jnp.pad(order, (0, -len(order) % width), constant_values=len(order)).reshape(-1, width)

@@ -13,7 +13,8 @@ from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.precision import float64
 from jaxsvm.solver import certify, linear, newton, planning, small, steps
-from jaxsvm.solver.geometry import Cache, Geometry
+from jaxsvm.solver.cache import Cache, empty
+from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
@@ -138,7 +139,7 @@ class Solver:
         state = self._run(planning.init, problem, *start)
         cache, self._cache, stop = self._cache, None, None
         if slots and cache is None:
-            cache = self._run(Geometry.empty_cache, geometry)
+            cache = self._run(empty, geometry)
         pace = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50))
         try:
             while not (stop := monitor.reason_to_stop()):

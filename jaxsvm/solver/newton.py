@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
+from jaxsvm.arrays import top
 from jaxsvm.solver import interior
 from jaxsvm.solver.qp import QP, restore_sums, violations
 from jaxsvm.solver.state import Phase, Problem, State, move, working_set
@@ -21,7 +22,8 @@ def admm_step(problem: Problem, state: State, size: int) -> State:
     It starts from the current point and stops early. SMO quickly removes the error that it leaves.
     """
     chosen = _nearest_to_free(problem, state, size)
-    K, block, old, residual = working_set(problem, state, chosen)
+    K = problem.geometry.block(chosen % problem.geometry.size)
+    block, old, residual = working_set(problem, state, chosen)
     excess = jnp.where(block.lower < block.upper, residual - block.spread(state.offset), 0)
     free = block.free(old)
     held = ~free & (violations(block, old, excess) < 0) & (block.lower < block.upper)
@@ -67,7 +69,8 @@ def admm_step(problem: Problem, state: State, size: int) -> State:
 def interior_step(problem: Problem, state: State, size: int) -> State:
     """Solve the block outright. This is also what proves that a hard margin does not exist."""
     chosen = _nearest_to_free(problem, state, size)
-    K, block, old, residual = working_set(problem, state, chosen, precise=True)
+    K = problem.geometry.block(chosen % problem.geometry.size)
+    block, old, residual = working_set(problem, state, chosen)
     target = residual + weighted_sum(K, old[0])[None]
     block = QP(target, block.lower, block.upper, block.group, block.sums(old))
     aim = 0.1 * problem.goal.aim * problem.goal.unit(state.offset)
@@ -81,8 +84,8 @@ def interior_step(problem: Problem, state: State, size: int) -> State:
 def _nearest_to_free(problem: Problem, state: State, size: int) -> Array:
     qp = problem.qp
     urge = violations(qp, state.coef, qp.target - state.scores[None] - qp.spread(state.offset))
-    urge = jnp.where(qp.free(state.coef), 2, urge / state.tally.gap).astype(jnp.float32)
-    urge, chosen = lax.top_k(urge.ravel(), min(size // problem.geometry.team.size, urge.size))
+    urge = jnp.where(qp.free(state.coef), 2, urge / state.tally.gap)
+    urge, chosen = top(urge.ravel(), min(size // problem.geometry.team.size, urge.size))
     return jnp.where(urge > -jnp.inf, chosen, state.coef.size)
 
 

@@ -75,16 +75,18 @@ def plan(problem: Problem, state: State) -> State:
     # ADMM pays once SMO spends many steps on each free variable, and as long as a factorisation.
     size = 1.25 * n_free + 64
     patience = jnp.maximum(12 * n_free, 6000 + size**3 / 4e5)
-    crawls = (tally.repeats > patience) | ((tally.newtons > 0) & (gap > 4 * goal.aim * unit))
+    crawls = (tally.repeats > patience) | ((tally.newtons > 0) & (gap > 1.5 * goal.aim * unit))
     newton = crawls & (tally.repeats > 0) & (tally.epoch > 0) & (size <= problem.newton_limit)
     interior = newton & (tally.newtons >= _ADMM_TRIES)
 
     failure = _failure(problem, tally, jnp.isfinite(squares))
-    finished = (failure > 0) | (gap <= goal.aim * unit)
+    noise = 4 * geometry.epsilon * tally.curvature * jnp.sqrt(tally.travel)
+    # Correct the scores before a costly step chases their rounding error.
+    blurred = newton & (tally.refinements == 0) & (gap < 50 * noise)
+    finished = (failure > 0) | (gap <= goal.aim * unit) | blurred
     phase = jnp.where(newton, Phase.ADMM.value, Phase.WORK.value)
     phase = jnp.where(interior, Phase.INTERIOR.value, phase)
     phase = jnp.where(finished, Phase.CERTIFY.value, phase)
-    noise = 4 * geometry.epsilon * tally.curvature * jnp.sqrt(tally.travel)
     if geometry.in_float32:
         too_coarse = (
             (~finished & (interior | (noise > 0.05 * jnp.maximum(unit, gap))))
@@ -114,7 +116,7 @@ def plan(problem: Problem, state: State) -> State:
         gap=gap,
         epoch_gap=jnp.maximum(0.9 * goal.aim * unit, shrink * gap),
         repeats=0,
-        patience=patience,
+        patience=jnp.where(tally.newtons > 0, 4 * size, patience),
         newton_size=jnp.where(interior, jnp.maximum(2 * n_free, 1024), size),
         noise=jnp.maximum(tally.noise, noise),
     )

@@ -10,7 +10,7 @@ from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.status import FitInfo, Status
 
 # A certain violation of this many tols passes. The rest of the promised 2 is left for rounding.
-ALLOWANCE = 1.5
+ALLOWANCE = 1.95
 _LEAST_MARGIN = 1e-9
 
 

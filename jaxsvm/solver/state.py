@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.arrays import take
-from jaxsvm.solver.geometry import Cache, Geometry
+from jaxsvm.solver.cache import Cache
+from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal
 
@@ -82,26 +83,19 @@ class State(NamedTuple):
         return self._replace(scalars=jnp.array(values, float), **changes)
 
 
-def working_set(
-    problem: Problem, state: State, chosen: Array, precise: bool = False
-) -> tuple[Array, QP, Array, Array]:
-    """The Gram block, QP, coefficients and residuals of the variables chosen by all devices.
+def working_set(problem: Problem, state: State, chosen: Array) -> tuple[QP, Array, Array]:
+    """The QP, coefficients and residuals of the variables chosen by all devices.
 
     `chosen` indexes the flattened variables; an index past the end stands for none. The QP's
     targets and totals are left for the caller to work out, if it needs them.
     """
     geometry, qp = problem.geometry, problem.qp
-    rows = chosen % geometry.size
     parts = qp.target, qp.lower, qp.upper, qp.group, state.coef
-    values = jnp.stack([take(part.ravel(), chosen) for part in parts], axis=1)
-    values = jnp.where((chosen < state.coef.size)[:, None], values, 0)
-    source = geometry.replace(precise=True) if precise else geometry
-    features, values, scores = geometry.team.gather(
-        (source.features(rows), values, take(state.scores, rows))
-    )
-    target, lower, upper, group, coef = values.T[:, None]
-    block = QP(target, lower, upper, group, qp.total)
-    return geometry.kernel.block(features, features), block, coef, target - scores[None]
+    values = [take(part.ravel(), chosen) for part in parts]
+    values.append(take(state.scores, chosen % geometry.size))
+    table = jnp.where((chosen < state.coef.size)[:, None], jnp.stack(values, axis=1), 0)
+    target, lower, upper, group, coef, scores = geometry.team.gather(table).T[:, None]
+    return QP(target, lower, upper, group, qp.total), coef, target - scores
 
 
 def move(problem: Problem, state: State, chosen: Array, old: Array, new: Array) -> State:

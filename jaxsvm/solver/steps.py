@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, Linear, Lookup
-from jaxsvm.solver import certify, decomposition, linear, newton, planning, small
+from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
 from jaxsvm.solver.geometry import Geometry, has_float32, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
@@ -35,8 +35,9 @@ def cache_slots(kernel: Kernel, X: Any, rows: int, own_rows: int, memory: float)
     costly = isinstance(X, SparseRows) or X.shape[1] >= _CACHE_WIDTH
     if not costly or isinstance(kernel, Lookup):
         return 0
-    slots = min(rows + 127, int(0.9 * memory) // (own_rows * (4 if has_float32(kernel) else 8)))
-    return slots if slots >= max(128, rows // 5) else 0
+    batch, row_bytes = cache.batch_size(X), own_rows * (4 if has_float32(kernel) else 8)
+    slots = min(rows + 2 * batch, int(0.9 * memory) // row_bytes) // batch * batch
+    return slots if slots >= max(2 * batch, rows // 5) else 0
 
 
 def newton_limit(memory: float) -> int:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.precision import in_float64
-from jaxsvm.solver import certify, linear, planning, small, steps
+from jaxsvm.solver import cache, certify, linear, planning, small, steps
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State
@@ -36,6 +36,8 @@ def _solve(
 ) -> Solution:
     dtype = qp.target.dtype
     qp, goal, guess = jax.tree.map(lambda a: jnp.asarray(a, float), (qp, goal, guess))
+    if dtype == jnp.float32:  # leave room for the rounding
+        goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
     start = feasible_point(qp, jnp.zeros_like(qp.target) if guess is None else guess)
     if len(X) <= small.MAX_ROWS:
         given = kernel, X, qp, goal
@@ -64,7 +66,7 @@ def _solve_large(
     limit = min(steps.newton_limit(memory), _NEWTON_SIZE)
     problem = Problem(geometry, qp, goal, limit)
     state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)
-    state = state._replace(cache=geometry.empty_cache())
+    state = state._replace(cache=cache.empty(geometry))
 
     phases = steps.EVERYDAY | {
         phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
