@@ -1,0 +1,201 @@
+"""What the estimators share: their parameters, the checks of their input, and the call to a fit."""
+
+import contextlib
+import numbers
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, column_or_1d
+from sklearn.utils.validation import validate_data
+
+from jaxsvm import fitting
+from jaxsvm.kernels import Kernel
+from jaxsvm.model import Model
+from jaxsvm.sklearn.attributes import FittedAttributes
+from jaxsvm.sklearn.kernel_parameter import (
+    call_matrix_function,
+    count_rows,
+    is_matrix_function,
+    is_precomputed,
+    kernel_of,
+    nested_parameters,
+    with_parameter,
+)
+from jaxsvm.status import FitInterrupted, Status
+from jaxsvm.training import Options
+from jaxsvm.validation import Checks
+
+DEFAULT_CACHE_SIZE = 200  # MiB, as in scikit-learn
+_FLOATS = (np.float64, np.float32)
+
+
+class BaseSVM(FittedAttributes, BaseEstimator):
+    """A subclass stores its parameters, and defines `_fit_model`."""
+
+    kernel: Any
+    tol: float
+    cache_size: float
+    verbose: bool | int
+    max_iter: int
+    warm_start: bool
+
+    _flags: ClassVar[tuple[str, ...]] = ("shrinking", "warm_start")
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model. A row of weight k counts as k copies of it.
+
+        X is dense or sparse, or the Gram matrix if the kernel is "precomputed". If the fit raises
+        an error, the estimator stays as it was.
+        """
+        before = dict(vars(self))
+        try:
+            with _collected_warnings() as failures:
+                self._fit(X, y, sample_weight)
+        except BaseException as error:
+            if isinstance(error, FitInterrupted) and self.warm_start:
+                self._adopt(error.model)
+            else:
+                self.__dict__ = before
+            raise
+        for status, message in failures[:1]:
+            if status == Status.ITERATION_LIMIT:
+                message = (
+                    f"Solver terminated early (max_iter={self.max_iter}).  Consider pre-processing "
+                    "your data with StandardScaler or MinMaxScaler."
+                )
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters, with those of a kernel object under names such as kernel__gamma."""
+        params = super().get_params(deep)
+        return params | nested_parameters(self.kernel, "kernel") if deep else params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. kernel__gamma and the like replace the kernel with a changed copy."""
+        kernel = params.get("kernel", self.kernel)
+        if not hasattr(kernel, "set_params"):
+            # Sorted, a part comes before the parameters inside it.
+            for name in sorted(name for name in params if name.startswith("kernel__")):
+                params["kernel"] = kernel = with_parameter(kernel, name, params.pop(name))
+        return super().set_params(**params)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = is_precomputed(self.kernel)
+        tags.input_tags.sparse = not tags.input_tags.pairwise
+        return tags
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        kernel, X, y, options = self._prepare(X, y, sample_weight)
+        self._adopt(self._fit_model(kernel, X, y, **options))
+
+    def _prepare(self, X: Any, y: Any, sample_weight: Any) -> tuple[Kernel, Any, Any, dict]:
+        """Check the input and record what it is like. Returns the arguments of `_fit_model`."""
+        kernel, options = kernel_of(self), self._options()
+        if scipy.sparse.issparse(X) and is_precomputed(self.kernel):
+            raise TypeError("Sparse precomputed kernels are not supported: pass X.toarray().")
+        self._matrix_function = (self.kernel, X) if is_matrix_function(self.kernel) else None
+        if self._matrix_function:
+            vars(self).pop("n_features_in_", None)
+            vars(self).pop("feature_names_in_", None)
+        else:
+            X = self._checked_X(X, reset=True)
+        y, rows = self._checked_y(y), count_rows(X)
+        options["sample_weight"] = _checked_weights(sample_weight, rows)
+        options["warm_start"] = self._earlier_model(rows, y) if self.warm_start else None
+
+        self.shape_fit_ = getattr(X, "shape", (rows,))
+        self._sparse = scipy.sparse.issparse(X) and not self._matrix_function
+        if self._matrix_function:
+            X = call_matrix_function(self.kernel, X, X)
+        return kernel, X, y, options
+
+    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
+        raise NotImplementedError
+
+    def _adopt(self, model: Model) -> None:
+        """Become fitted, with a model of data like that last given to `_prepare`."""
+        names = getattr(self, "feature_names_in_", None)
+        self.model_ = model if names is None else model.replace(feature_names=tuple(names))
+
+    def _options(self) -> dict[str, Any]:
+        for name in self._flags:
+            if not isinstance(flag := getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, but is {flag!r}.")
+        if not isinstance(self.max_iter, numbers.Integral) or self.max_iter < -1:
+            raise ValueError(f"max_iter must be a count, or -1, but is {self.max_iter!r}.")
+        memory = Checks().number(self.cache_size, "cache_size") * 2**20
+        if self.cache_size >= DEFAULT_CACHE_SIZE:  # only a lower one asks to save memory
+            memory = max(memory, Options.memory_budget)
+        return {
+            "tol": self.tol,
+            "memory_budget": memory,
+            "max_iter": None if self.max_iter == -1 else self.max_iter,
+            "progress": bool(self.verbose),
+        }
+
+    def _earlier_model(self, rows: int, y: Any) -> Model | None:
+        """The last fit, if it can be a start for this one. Any start leads to the same optimum."""
+        return self.model_ if self.__sklearn_is_fitted__() and self.shape_fit_[0] <= rows else None
+
+    def _checked_X(self, X: Any, reset: bool) -> Any:
+        """Record or compare X's width and names. The fit or the scoring checks its values."""
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype in _FLOATS
+        # scikit-learn's checks take longer than a small fit's solver, and have nothing to do here.
+        if plain and not hasattr(self, "feature_names_in_"):
+            if reset:
+                self.n_features_in_ = X.shape[1]
+            if X.shape[1] == self.n_features_in_:
+                return X
+        return validate_data(
+            self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
+        )
+
+    def _checked_y(self, y: Any) -> Any:
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
+
+    def _model_and_rows(self, X: Any) -> tuple[Model, Any]:
+        """The arguments of a scoring function."""
+        model = self._fitted_model()
+        if self._matrix_function:
+            function, training_rows = self._matrix_function
+            return model, call_matrix_function(function, X, training_rows)
+        X = self._checked_X(X, reset=False)
+        if not self._sparse and scipy.sparse.issparse(X):
+            name = type(self).__name__
+            raise ValueError(f"cannot use sparse input in {name!r} trained on dense data")
+        return model, X
+
+
+def _checked_weights(sample_weight: Any, rows: int) -> Any:
+    if sample_weight is None:
+        return None
+    given = np.asarray(sample_weight)
+    if given.size and given.dtype.kind in "biuf" and (given <= 0).all():
+        raise ValueError(
+            "sample_weight: Invalid input - all samples have zero or negative weights."
+        )
+    return Checks().weights(sample_weight, rows)
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[tuple[Status, str]]]:
+    """Collect what this thread's fits would warn of. A warnings filter would affect all threads."""
+    failures: list[tuple[Status, str]] = []
+    if not hasattr(fitting, "warn_instead"):
+        yield failures
+        return
+    token = fitting.warn_instead.set(lambda *failure: failures.append(failure))
+    try:
+        yield failures
+    finally:
+        fitting.warn_instead.reset(token)

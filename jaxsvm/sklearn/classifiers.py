@@ -1,0 +1,239 @@
+"""SVC and NuSVC."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state, compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+
+from jaxsvm import scoring
+from jaxsvm.fit import fit_nu_svc, fit_svc
+from jaxsvm.kernels import Kernel
+from jaxsvm.labels import encode
+from jaxsvm.model import Model
+from jaxsvm.sklearn.attributes import fitted_attribute
+from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
+from jaxsvm.validation import Checks
+
+_FEW_CLASSES = 10  # scikit-learn never takes this many for a regression target
+
+
+class BaseClassifier(ClassifierMixin, BaseSVM):
+    """A subclass defines `_fit_model`."""
+
+    probability: bool | str
+    class_weight: dict | str | None
+    decision_function_shape: str
+    break_ties: bool
+    random_state: Any
+
+    _flags = (*BaseSVM._flags, "break_ties")
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The score, positive for the second of two classes.
+
+        With more classes: a score for each class, or for each pair if the shape is "ovo".
+        """
+        by_pair = self.decision_function_shape == "ovo"
+        score = scoring.binary_scores if by_pair else scoring.decision_function
+        return score(*self._model_and_rows(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class with the highest score, or the most probable one if `probability` was on."""
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
+        return scoring.predict(*self._model_and_rows(X))
+
+    def _has_probabilities(self) -> bool:
+        # "deprecated" is scikit-learn's default, and arrives with parameters copied from there.
+        return bool(self.probability) and self.probability != "deprecated"
+
+    def _check_probabilities(self) -> bool:
+        if not self._has_probabilities():
+            raise AttributeError("predict_proba is not available when probability=False")
+        return True
+
+    @available_if(_check_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`."""
+        if self._fitted_model().calibration is None:
+            raise NotFittedError(
+                "predict_proba is not available when fitted with probability=False"
+            )
+        return scoring.predict_proba(*self._model_and_rows(X))
+
+    @available_if(_check_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X))
+
+    @fitted_attribute
+    def probA_(self, model: Model) -> Any:
+        """LIBSVM's A: the first of a pair has probability 1 / (1 + exp(A f + B)) at its score f."""
+        return np.empty(0) if model.calibration is None else -np.ravel(model.calibration[0])
+
+    @fitted_attribute
+    def probB_(self, model: Model) -> Any:
+        """LIBSVM's B. With two classes, f is the negative of `decision_function`."""
+        sign = -1 if model.multiclass else 1
+        return np.empty(0) if model.calibration is None else sign * np.ravel(model.calibration[1])
+
+    def _prepare(self, X: Any, y: Any, sample_weight: Any) -> tuple[Kernel, Any, Any, dict]:
+        kernel, X, y, options = super()._prepare(X, y, sample_weight)
+        index, labels = encode(y, X.shape[0], None, Checks())
+        assert labels is not None
+        self.classes_ = labels.array
+        self.class_weight_ = np.ones(len(self.classes_))
+        if self.class_weight is not None:
+            self.class_weight_ = self._class_factors(np.bincount(index, options["sample_weight"]))
+            options["class_weight"] = dict(zip(labels.values, self.class_weight_, strict=True))
+        if self._has_probabilities():
+            seed = check_random_state(self.random_state).randint(np.iinfo(np.int32).max)
+            options.update(probability=True, seed=int(seed))
+        return kernel, X, y, options
+
+    def _class_factors(self, totals: np.ndarray) -> np.ndarray:
+        """`class_weight_`, from each class's total sample weight."""
+        counted = totals > 0 if self.class_weight == "balanced" else np.ones(len(totals), bool)
+        classes, factors = self.classes_[counted], np.ones(len(totals))
+        factors[counted] = compute_class_weight(
+            self.class_weight, classes=classes, y=classes, sample_weight=totals[counted]
+        )
+        return factors
+
+    def _options(self) -> dict[str, Any]:
+        if self.probability not in (True, False, "deprecated"):
+            raise ValueError(f"probability must be True or False, but is {self.probability!r}.")
+        if (shape := self.decision_function_shape) not in ("ovr", "ovo"):
+            raise ValueError(f"decision_function_shape must be 'ovr' or 'ovo', but is {shape!r}.")
+        return super()._options()
+
+    def _earlier_model(self, rows: int, y: Any) -> Model | None:
+        model = super()._earlier_model(rows, y)
+        return model if model and np.array_equal(self.classes_, np.unique(y)) else None
+
+    def _checked_y(self, y: Any) -> Any:
+        y = super()._checked_y(y)
+        # Small whole numbers pass scikit-learn's check, which is slow next to a small fit.
+        if not (y.dtype.kind in "biu" and y.size and int(y.max()) - int(y.min()) < _FEW_CLASSES):
+            check_classification_targets(y)
+        return y
+
+
+class SVC(BaseClassifier):
+    """Support vector classification, with the parameters and attributes of `sklearn.svm.SVC`.
+
+    `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
+    After a fit, `model_` is the `jaxsvm.Model`.
+    """
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool | str = False,
+        tol: float = 1e-3,
+        cache_size: float = DEFAULT_CACHE_SIZE,
+        class_weight: dict | str | None = None,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+    ) -> None:
+        self.C = C
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.warm_start = warm_start
+
+    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
+        return fit_svc(kernel, X, y, self.C, **options)
+
+
+class NuSVC(BaseClassifier):
+    """`SVC` with at most a fraction nu of the rows inside the margin, as `sklearn.svm.NuSVC`."""
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool | str = False,
+        tol: float = 1e-3,
+        cache_size: float = DEFAULT_CACHE_SIZE,
+        class_weight: dict | str | None = None,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+    ) -> None:
+        self.nu = nu
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.warm_start = warm_start
+
+    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
+        return fit_nu_svc(kernel, X, y, self.nu, **options)
+
+    def _class_factors(self, totals: np.ndarray) -> np.ndarray:
+        """Cap the factors that would make a feasible nu infeasible.
+
+        scikit-learn accepts any class_weight here, and ignores it, so an error would break callers.
+        """
+        factors = super()._class_factors(totals)
+        ratio = 2 / Checks().number(self.nu, "nu", most=1) - 1  # of the heaviest to the lightest
+        weighted = factors * totals
+        present = weighted > 0
+        if not present.any() or totals[present].max() > ratio * totals[present].min():
+            return factors
+        most = ratio * weighted[present].min()
+        heavy = weighted > most * (1 + 1e-9)
+        factors[weighted > most] = most / totals[weighted > most]
+        if heavy.any():
+            warnings.warn(
+                f"class_weight is too uneven for nu={self.nu:g}, so the classes "
+                f"{self.classes_[heavy].tolist()} get the largest feasible weights, "
+                f"{factors[heavy].round(9).tolist()}. A lower nu allows more.",
+                stacklevel=5,
+            )
+        return factors
