@@ -56,9 +56,9 @@ class Cache(NamedTuple):
         return geometry.team.gather((take(self.stamp, index) % len(self.rows)).astype(jnp.int32))
 
 
-def batch_size(X: Any) -> int:
+def batch_size(X: Any, rows: int) -> int:
     """How many rows are computed at a time. The number of slots is a multiple of it."""
-    return 256 if isinstance(X, SparseRows) else 128
+    return 256 if rows >= 8192 or isinstance(X, SparseRows) else 128 if rows > 4096 else 64
 
 
 def empty(geometry: Geometry) -> Cache | None:

@@ -20,7 +20,7 @@ from jaxsvm.solver.state import Phase, Problem, State, move, working_set
 from jaxsvm.status import Status
 
 _ROUND_SHRINK = 0.2
-_FETCH_AT = 0.5  # of the whole gap
+_FETCH_AT = 0.7  # of the whole gap
 _STEP_WORK = 4000  # kernel entries that take as long as one SMO step
 
 
@@ -51,7 +51,9 @@ def _work_from_cache(
     are nearly all future support vectors, so few rows are computed in vain.
     """
     geometry, qp = problem.geometry, problem.qp
-    batch = max(1, batch_size(geometry.X) // 2 // geometry.team.size)
+    batch = max(
+        1, batch_size(geometry.X, geometry.size * geometry.team.size) // 2 // geometry.team.size
+    )
 
     def fetch(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
         chosen = _worst_violators(qp, state, ~cache.stored[None], offset, gap, batch, False)
@@ -62,7 +64,7 @@ def _work_from_cache(
         block = functools.partial(fetched.block, geometry)
         after, index, change = _round(problem, state, fetched.stored[None], offset, gap, block)
         scores = fetched.add_columns(geometry, state.scores, index, change)
-        return after._replace(scores=scores, pending=state.pending)
+        return after._replace(scores=scores)
 
     def catch_up(state: State) -> State:
         state, index, change = _catch_up(problem, state)
@@ -101,6 +103,8 @@ def _round(
     explore = (tally.epoch <= 1) & (not geometry.cached)
     fresh = _worst_violators(qp, state, others, offset, gap, 3 * len(state.kept) // 2, explore)
     chosen = jnp.concatenate([fresh, jnp.where(take(among, state.kept), state.kept, none)])
+    if geometry.cached:  # stored rows are then read in order
+        chosen = lax.sort(chosen)
     K = gram(chosen % geometry.size)
     block, old, residual = working_set(problem, state, chosen)
     limit = jnp.minimum(4 * old.size, goal.max_steps - tally.steps)
@@ -113,7 +117,7 @@ def _round(
         [moved & ~block.free(old), (new - old) ** 2], [jnp.abs(K[index, index])[None].astype(float)]
     )
     # Free variables that have just moved are the likeliest to move again.
-    priority = team.own((2 * block.free(new) + moved)[0])
+    priority = team.own((4 * block.free(new) + 2 * moved)[0]) + take(others.ravel(), chosen)
     after = move(problem, state, chosen, old, new).update(
         kept=take(chosen, top(priority, len(state.kept))[1]),
         failure=jnp.where(jnp.isfinite(curvature), 0, Status.OVERFLOW.value),
@@ -124,6 +128,8 @@ def _round(
         curvature=jnp.maximum(tally.curvature, curvature),
         work=tally.work + _STEP_WORK * steps + old.size * team.max(state.n_active),
     )
+    if not geometry.shrinks:
+        after = after._replace(pending=state.pending)
     return after, chosen % geometry.size, team.own((new - old)[0])
 
 

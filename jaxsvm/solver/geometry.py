@@ -55,6 +55,11 @@ class Geometry(PyTree):
         return self.slots > 0 and not self.precise
 
     @property
+    def shrinks(self) -> bool:
+        """Whether to set rows aside. That saves nothing if they are cached, or fit in one tile."""
+        return not self.cached and self.size > 2048
+
+    @property
     def epsilon(self) -> float:
         return 2.0**-24 if self.in_float32 else 2.0**-53
 
@@ -85,7 +90,7 @@ class Geometry(PyTree):
         columns, change = self.team.gather((self.features(index), change))
         order, start, stop = span
         sparse = isinstance(self.X, SparseRows)
-        height = min(self.size, 8192 if sparse else 1024 if self.size < 8192 else 2048)
+        height = min(self.size, 8192 if sparse else 1024 if 2048 < self.size < 8192 else 2048)
         width = 256 if sparse else 128 if len(change) > 256 else 64
         moved, change, n_tiles = first_in_tiles(change, width)
 

@@ -80,7 +80,9 @@ class Solver:
         known: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Solution:
         """Solve from `guess`. `known` is any vector c with its scores Kc, best near the guess."""
-        start = feasible_point(qp, np.zeros_like(qp.target) if guess is None else guess)
+        start = np.zeros_like(qp.target) if guess is None else guess
+        if guess is not None or qp.total.any():
+            start = feasible_point(qp, start)
         start = pad_zeros(start, self.size)
         qp = QP(*(pad_zeros(part, self.size) for part in qp[:4]), qp.total)
         with float64():
@@ -135,7 +137,7 @@ class Solver:
         limit = steps.newton_limit(self.memory)
         slots = steps.cache_slots(self.kernel, self.X, self.size, self.size, self.memory)
         geometry = self.geometry.replace(slots=slots)
-        problem = Problem(geometry, *jax.device_put((qp, goal, float(limit))))
+        problem = Problem(geometry, qp, goal, float(limit))
         state = self._run(planning.init, problem, *start)
         cache, self._cache, stop = self._cache, None, None
         if slots and cache is None:

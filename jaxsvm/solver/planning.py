@@ -39,7 +39,7 @@ def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) 
         cache=None,
     )
     return state.update(
-        epoch=jnp.where(warm, 1, -_RAMP if not geometry.cached and rows >= _RAMP_ROWS else 0),
+        epoch=jnp.where(warm, 1, -_RAMP if geometry.shrinks and rows >= _RAMP_ROWS else 0),
         epoch_gap=jnp.inf,
         travel=team.reduce([4 * known * known + pending * pending])[0][0],
         curvature=geometry.in_float32,
@@ -100,7 +100,7 @@ def plan(problem: Problem, state: State) -> State:
     drift = jnp.sqrt(jnp.maximum(squares / count - (total / count) ** 2, 0))
     active = violations(qp, state.coef, residual - qp.spread(offset)) >= -jnp.fmin(gap, drift) / 2
     active &= (lots(geometry.size, jnp.zeros(())) < jnp.exp2(tally.epoch))[None]
-    active |= finished | geometry.cached
+    active |= finished | (not geometry.shrinks)
     listed = jnp.where(finished, row_sums(state.coef) != 0, row_sums(active))
     order, n_active = marked_first(listed)
     shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, _EPOCH_SHRINK)

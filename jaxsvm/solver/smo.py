@@ -1,8 +1,13 @@
 """Sequential minimal optimisation on an explicit Gram matrix.
 
 Each step moves one pair of variables, chosen by the second-order rule of Fan, Chen and Lin (2005).
+A step takes under a microsecond, much of it XLA's overhead for each kernel. So its scalars travel
+together in small arrays, and single entries are worked out again instead of read from a vector.
 """
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,30 +20,37 @@ _FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
 _FAR = 1e300
 
 
-class _Point(NamedTuple):
-    coef: Array
-    residual: Array
-    scalars: Array  # going on, steps, goal, and an estimate of each group's offset
+class _Riser(NamedTuple):
+    """The course of the loop, and the variable that most wants to rise."""
+
+    goes_on: Any
+    steps: Any
+    goal: Any  # negative until the first step sets it
+    row: Any
+    residual: Any
+    diagonal: Any
 
 
 def _at(values: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)
 
 
-def _nearly_largest(*vectors: Array) -> list[Array]:
-    """The index of each vector's maximum, to 20 bits less those of the index.
+def _whole(values: Array) -> Array:
+    return values
 
-    The index rides in the low bits of an integer that sorts as the value does. That makes this a
-    plain maximum, which takes half the time of an argmax.
+
+def _keys(values: Array) -> Array:
+    """Integers that sort as the values do, to 20 bits less those of the index, which they end in.
+
+    Their maximum takes half the time of an argmax.
     """
-    size = len(vectors[0])
-    low = (1 << (size - 1).bit_length()) - 1
+    bits = (lax.bitcast_convert_type(values, jnp.int64) >> 32).astype(jnp.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return ordered & ~_index_bits(values) | lax.iota(jnp.int32, len(values))
 
-    def key(values: Array) -> Array:
-        bits = (lax.bitcast_convert_type(values, jnp.int64) >> 32).astype(jnp.int32)
-        return (bits ^ ((bits >> 31) & 0x7FFFFFFF)) & ~low | lax.iota(jnp.int32, size)
 
-    return [best & low for best in reduce_all(maxima=[key(values) for values in vectors])[1]]
+def _index_bits(values: Array) -> int:
+    return (1 << (len(values) - 1).bit_length()) - 1
 
 
 def improve(
@@ -52,47 +64,69 @@ def improve(
     members = list(qp.members.reshape(-1, coef.size))
     index = lax.iota(jnp.int32, coef.size)
     diagonal = K[index, index].astype(coef.dtype)
-    resolution = coef.size / 2**17
+    low_bits, resolution = _index_bits(index), coef.size / 2**17
 
-    def step(point: _Point) -> _Point:
-        coef, residual, (_, steps, goal, *centres) = point
-        rising, falling = (
-            [
-                jnp.where(member & can_move, sign * (residual - centre), -_FAR)
-                for member, centre in zip(members, centres, strict=True)
-            ]
-            for sign, can_move in ((1, coef < upper), (-1, coef > lower))
-        )
-        best = _nearly_largest(*rising, *falling)
-        ends = jnp.stack([_at(values, i) for values, i in zip(rising + falling, best, strict=True)])
-        up, down = ends.reshape(2, -1)
-        gap, shift = (up + down).max(), jnp.where(up + down > -_FAR / 2, (up - down) / 2, 0)
-        goal = jnp.where(goal < 0, jnp.maximum(tol, shrink * gap), goal)
+    def urges(
+        coef: Array, residual: Array, centres: list[Array], picks: list[Callable]
+    ) -> list[Array]:
+        """How much variables want to rise, for each group, and then how much they want to fall."""
+        cases = itertools.product((1, -1), zip(members, centres, strict=True))
+        return [
+            jnp.where(
+                pick(member) & (pick(coef) < pick(upper) if sign > 0 else pick(coef) > pick(lower)),
+                sign * (pick(residual) - centre),
+                -_FAR,
+            )
+            for pick, (sign, (member, centre)) in zip(picks, cases, strict=True)
+        ]
+
+    def choose_riser(coef: Array, residual: Array, last: _Riser, centres: list[Array]) -> Array:
+        groups = len(members)
+        keys = [_keys(urge) for urge in urges(coef, residual, centres, [_whole] * 2 * groups)]
+        best = [key & low_bits for key in reduce_all(maxima=keys)[1]]
+        ends = urges(coef, residual, centres, [functools.partial(_at, index=i) for i in best])
+        pairs = list(zip(ends[:groups], ends[groups:], strict=True))
+        gaps = [up + down for up, down in pairs]
+        shifts = [jnp.where(up + down > -_FAR / 2, (up - down) / 2, 0) for up, down in pairs]
+        gap = jnp.maximum(gaps[0], gaps[-1])
+        goal = jnp.where(last.goal < 0, jnp.maximum(tol, shrink * gap), last.goal)
         # Far from their centre, the keys may have missed the true maximum.
-        unsure = (up + down + resolution * jnp.abs(shift)).max() > goal
-        goes_on = unsure & (steps < max_steps)
+        doubt = resolution * jnp.maximum(jnp.abs(shifts[0]), jnp.abs(shifts[-1]))
+        goes_on = (gap + doubt > goal) & (last.steps < max_steps)
+        i = jnp.where(gaps[0] >= gaps[-1], best[0], best[groups - 1])
+        riser = _Riser(goes_on, last.steps + goes_on, goal, i, _at(residual, i), _at(diagonal, i))
+        return lax.optimization_barrier(jnp.array([*riser, *map(jnp.add, centres, shifts)], float))
 
-        i = best[0] if len(members) == 1 else jnp.where((up + down)[0] == gap, best[0], best[1])
-        row, slope = _at(K, i).astype(coef.dtype), _at(residual, i) - residual
-        size = _at(diagonal, i) + diagonal
-        curvature = jnp.maximum(size - 2 * row, _FLAT * jnp.abs(size) + 1e-100)
-        can_fall = (coef > lower) & (slope > 0) & (len(members) == 1 or group == _at(group, i))
-        (j,) = _nearly_largest(jnp.where(can_fall, slope * slope / curvature, -1))
+    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        coef, residual, scalars = carry
+        scalars = choose_riser(coef, residual, _Riser(*scalars[:6]), list(scalars[6:]))
+        riser = _Riser(*scalars[:6])
+        i = riser.row.astype(jnp.int32)
 
+        def pair(pick: Callable) -> tuple[Array, Array, Array]:
+            slope, size = riser.residual - pick(residual), riser.diagonal + pick(diagonal)
+            curvature = jnp.maximum(size - 2 * pick(_at(K, i)), _FLAT * jnp.abs(size) + 1e-100)
+            can_fall = (pick(coef) > pick(lower)) & (slope > 0)
+            return slope, curvature, can_fall & (len(members) == 1 or pick(group) == _at(group, i))
+
+        slope, curvature, can_fall = pair(_whole)
+        keys = _keys(jnp.where(can_fall, slope * slope / curvature, -1))
+        # Two halves, because XLA splits a maximum of one array into several kernels.
+        halves = keys[: (len(keys) + 1) // 2], keys[len(keys) // 2 :]
+        j = jnp.maximum(*reduce_all(maxima=halves)[1]) & low_bits
+
+        slope, curvature, can_fall = pair(functools.partial(_at, index=j))
         room = jnp.minimum(_at(upper, i) - _at(coef, i), _at(coef, j) - _at(lower, j))
-        length = jnp.minimum(_at(slope, j) / _at(curvature, j), room)
-        length = jnp.where(goes_on & _at(can_fall, j), length, 0)
+        length = jnp.where((riser.goes_on > 0) & can_fall, jnp.minimum(slope / curvature, room), 0)
+        j, length = lax.optimization_barrier(jnp.array([j, length], float))
+        j = j.astype(jnp.int32)
         # Masks instead of scatters; and a variable that reaches its bound must equal it exactly.
         risen = jnp.where(length >= upper - coef, upper, coef + length)
         fallen = jnp.where(length >= coef - lower, lower, coef - length)
-        return _Point(
-            jnp.where(index == i, risen, jnp.where(index == j, fallen, coef)),
-            residual - length * (row - _at(K, j).astype(coef.dtype)),
-            jnp.concatenate(
-                [jnp.stack([goes_on, steps + goes_on, goal]), jnp.stack(centres) + shift]
-            ),
-        )
+        coef = jnp.where(index == i, risen, jnp.where(index == j, fallen, coef))
+        return coef, residual - length * (_at(K, i).astype(coef.dtype) - _at(K, j)), scalars
 
-    first = _Point(coef.ravel(), residual.ravel(), jnp.array([1.0, 0, -1, *[0] * len(members)]))
-    last = lax.while_loop(lambda point: point.scalars[0] > 0, step, first)
-    return last.coef.reshape(coef.shape), last.scalars[1]
+    scalars = jnp.array([*_Riser(1, 0, -1, 0, 0, 0), *[0] * len(members)], float)
+    first = coef.ravel(), residual.ravel(), scalars
+    last, _, scalars = lax.while_loop(lambda carry: carry[2][0] > 0, step, first)
+    return last.reshape(coef.shape), scalars[1]
