@@ -191,9 +191,6 @@ def _checked_weights(sample_weight: Any, rows: int) -> Any:
 def _collected_warnings() -> Iterator[list[tuple[Status, str]]]:
     """Collect what this thread's fits would warn of. A warnings filter would affect all threads."""
     failures: list[tuple[Status, str]] = []
-    if not hasattr(fitting, "warn_instead"):
-        yield failures
-        return
     token = fitting.warn_instead.set(lambda *failure: failures.append(failure))
     try:
         yield failures

@@ -17,13 +17,14 @@ from jaxsvm.labels import encode
 from jaxsvm.model import Model
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
+from jaxsvm.sklearn.uneven_classes import favour_classes, feasible_factors
 from jaxsvm.validation import Checks
 
 _FEW_CLASSES = 10  # scikit-learn never takes this many for a regression target
 
 
 class BaseClassifier(ClassifierMixin, BaseSVM):
-    """A subclass defines `_fit_model`."""
+    """What SVC and NuSVC share."""
 
     probability: bool | str
     class_weight: dict | str | None
@@ -213,27 +214,19 @@ class NuSVC(BaseClassifier):
         self.warm_start = warm_start
 
     def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        return fit_nu_svc(kernel, X, y, self.nu, **options)
-
-    def _class_factors(self, totals: np.ndarray) -> np.ndarray:
-        """Cap the factors that would make a feasible nu infeasible.
-
-        scikit-learn accepts any class_weight here, and ignores it, so an error would break callers.
-        """
-        factors = super()._class_factors(totals)
-        ratio = 2 / Checks().number(self.nu, "nu", most=1) - 1  # of the heaviest to the lightest
-        weighted = factors * totals
-        present = weighted > 0
-        if not present.any() or totals[present].max() > ratio * totals[present].min():
-            return factors
-        most = ratio * weighted[present].min()
-        heavy = weighted > most * (1 + 1e-9)
-        factors[weighted > most] = most / totals[weighted > most]
-        if heavy.any():
-            warnings.warn(
-                f"class_weight is too uneven for nu={self.nu:g}, so the classes "
-                f"{self.classes_[heavy].tolist()} get the largest feasible weights, "
-                f"{factors[heavy].round(9).tolist()}. A lower nu allows more.",
-                stacklevel=5,
-            )
-        return factors
+        if self.class_weight is None:
+            return fit_nu_svc(kernel, X, y, self.nu, **options)
+        nu, asked = Checks().number(self.nu, "nu", most=1), self.class_weight_
+        totals = np.bincount(np.searchsorted(self.classes_, y), options["sample_weight"])
+        factors = feasible_factors(asked, totals, nu)
+        options["class_weight"] = dict(zip(options["class_weight"], factors, strict=True))
+        model = fit_nu_svc(kernel, X, y, nu, **options)
+        rest = np.divide(asked, factors, out=np.ones(len(asked)), where=factors > 0)
+        if np.allclose(rest, 1):
+            return model
+        warnings.warn(
+            f"class_weight is too uneven for nu={nu:g}. The rows got the largest feasible factors, "
+            f"{factors}, and the rest moved the intercepts. A lower nu allows more.",
+            stacklevel=4,
+        )
+        return favour_classes(model, rest)

@@ -13,7 +13,7 @@ from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
 
 
 class BaseRegressor(RegressorMixin, BaseSVM):
-    """A subclass defines `_fit_model`."""
+    """What SVR and NuSVR share."""
 
     def predict(self, X: Any) -> np.ndarray:
         """The regression's value at each row."""
