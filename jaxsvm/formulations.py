@@ -38,6 +38,12 @@ class Formulation(PyTree):
         return solution.offset.mean(), 1.0
 
 
+def _bound(C: Any, weight: Any) -> Any:
+    xp = namespace(C, weight)
+    hard = np.inf == C  # kept out of the product, where 0 * inf would be NaN
+    return xp.where(hard & (weight > 0), np.inf, xp.where(hard, 0.0, C) * weight)
+
+
 def _signed_box(y: Any, bound: Any) -> tuple[Any, Any]:
     xp = namespace(y, bound)
     return xp.where(y > 0, 0.0, -bound)[None], xp.where(y > 0, bound, 0.0)[None]
@@ -57,10 +63,8 @@ class CSVC(Formulation):
         return self.replace(C=checks.number(self.C, "C", most=np.inf))
 
     def qp(self, y: Any, weight: Any) -> QP:
-        xp = namespace(self, y, weight)
-        hard = np.inf == self.C  # kept out of the product, where 0 * inf would be NaN
-        bound = xp.where(hard & (weight > 0), np.inf, xp.where(hard, 0.0, self.C) * weight)
-        return QP(y[None], *_signed_box(y, bound), np.zeros((1, len(y))), np.zeros(1))
+        box = _signed_box(y, _bound(self.C, weight))
+        return QP(y[None], *box, np.zeros((1, len(y))), np.zeros(1))
 
 
 class NuSVC(Formulation):
@@ -113,10 +117,11 @@ class SVR(Formulation):
 
     def checked(self, checks: Checks) -> Self:
         epsilon = checks.number(self.epsilon, "epsilon", zero=True)
-        return self.replace(C=checks.number(self.C, "C"), epsilon=epsilon)
+        return self.replace(C=checks.number(self.C, "C", most=np.inf), epsilon=epsilon)
 
     def qp(self, y: Any, weight: Any) -> QP:
-        return QP(*_two_sides(y, self.epsilon, self.C * weight), np.zeros((2, len(y))), np.zeros(1))
+        sides = _two_sides(y, self.epsilon, _bound(self.C, weight))
+        return QP(*sides, np.zeros((2, len(y))), np.zeros(1))
 
 
 class NuSVR(Formulation):

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm import sparse
+from jaxsvm.arrays import namespace
 from jaxsvm.pytree import PyTree, static
 
 __all__ = [
@@ -39,7 +40,7 @@ __all__ = [
 Features = Any
 
 _PAIR_BATCH_ENTRIES = 1 << 22
-_FEW_COLUMNS = 64
+_FEW_COLUMNS = 191
 
 
 @dataclass_transform(frozen_default=True)
@@ -49,14 +50,17 @@ class Kernel(PyTree):
     __array_ufunc__ = None  # so that `numpy_scalar * kernel` reaches `__rmul__`
 
     def __post_init__(self) -> None:
-        for name, value in self.parameters():
-            if isinstance(value, list | tuple):  # one array, not a tree of numbers
-                object.__setattr__(self, name, _as_number(value))
+        for name, value in self._own_parameters():
+            # One array, not a tree of numbers; and a copy, which the caller cannot change.
+            if isinstance(value, list | tuple | np.ndarray):
+                object.__setattr__(self, name, namespace(value).array(value, float))
 
     def __call__(self, x: Any, z: Any) -> Array:
         """The kernel's value at two points."""
         if type(self).block is Kernel.block:
             raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
+        for name, value in self.parameters():
+            require_number(name, value)
         X, Z = jnp.atleast_2d(jnp.asarray(x) * 1.0, jnp.asarray(z) * 1.0)
         origin = lax.stop_gradient(Z[0])
         return self.block(self.features(X, origin), self.features(Z, origin))[0, 0]
@@ -90,9 +94,12 @@ class Kernel(PyTree):
 
     def parameters(self) -> list[tuple[str, Any]]:
         """The names and values of the built-in parameters, those of its parts included."""
+        inner = [item for part in self.parts().values() for item in part.parameters()]
+        return self._own_parameters() + inner
+
+    def _own_parameters(self) -> list[tuple[str, Any]]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        own = [(f.name, getattr(self, f.name)) for f in fields if f.metadata.get("check")]
-        return own + [item for part in self.parts().values() for item in part.parameters()]
+        return [(f.name, getattr(self, f.name)) for f in fields if f.metadata.get("check")]
 
     def map_parts(self, function: Callable[["Kernel"], "Kernel"]) -> "Kernel":
         """Apply `function` to each kernel that this one is made of, and then to the whole."""
@@ -106,6 +113,14 @@ class Kernel(PyTree):
         return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
 
     __rmul__ = __mul__
+
+
+def require_number(name: str, value: Any) -> None:
+    if isinstance(value, str):
+        raise ValueError(
+            f"{name}={value!r} is not a number. Only a fit can work out gamma='scale' or 'auto'; "
+            "the model that it returns holds the number in model.kernel."
+        )
 
 
 def _parameter(default: Any) -> Any:
@@ -213,7 +228,7 @@ def _squared_differences(X: Array, Z: Array, gamma: Array) -> Array:
 
 
 def _as_number(value: Any) -> Any:
-    return np.asarray(value, float) if isinstance(value, list | tuple) else value
+    return namespace(value).array(value, float) if isinstance(value, list | tuple) else value
 
 
 def _radial(squared: Array, far: Callable[[Array], Array], near: Array, power: float) -> Array:

@@ -35,7 +35,7 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
         y = as_vector(np.asarray(y), "y", rows)
         present = np.isfinite(y) if y.dtype.kind == "f" else True
         if y.dtype.kind == "O":
-            present = np.array([label is not None and (label == label) is not False for label in y])
+            present = np.array([_is_present(label) for label in y], bool)
         checks.require(present, "y", "must not have missing or infinite labels", y)
     else:
         y = as_vector(jnp.asarray(y), "y", rows)
@@ -65,3 +65,8 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
     if n_classes not in (None, len(classes)):
         raise ValueError(f"n_classes is {n_classes}, but y has {len(classes)} classes.")
     return index, Labels.of(classes)
+
+
+def _is_present(label: Any) -> bool:
+    same = label == label  # false for NaN, and not a truth value at all for pandas.NA
+    return label is not None and isinstance(same, bool | np.bool_) and bool(same)

@@ -124,7 +124,7 @@ class Model(PyTree):
         xp = namespace(summed, self.exact_weights)
         sizes = _combine(X, abs(coef), absolute=True)
         correction = self.exact_weights - summed
-        agree = abs(correction) <= 64 * xp.finfo(summed.dtype).eps * sizes
+        agree = abs(correction) <= 64 * xp.finfo(coef.dtype).eps * sizes
         if xp is np:
             return np.where(agree, self.exact_weights, summed)
         value = lax.stop_gradient(jnp.where(agree, self.exact_weights, summed))

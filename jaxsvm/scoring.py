@@ -96,7 +96,7 @@ def _apply(model: Model, X: Any, function: Callable[[Model, Any, bool], Any]) ->
         raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
     if model.dual_coef.ndim != (2 if model.multiclass else 1):
         raise ValueError("This is a batch of models from vmap: score it under vmap too.")
-    columns = getattr(X, "columns", None) if hasattr(X, "iloc") else None
+    columns = X.keys() if hasattr(X, "iloc") else None  # of a data frame, or of one of its rows
     if model.feature_names and columns is not None and tuple(columns) != model.feature_names:
         raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
     X = as_rows(X, point_allowed=True)

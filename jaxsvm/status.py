@@ -43,7 +43,8 @@ _MESSAGES = {
         "Scale the features, or lower C, gamma or the degree."
     ),
     Status.NOT_SEPARABLE: (
-        "This kernel cannot separate the classes, so there is no hard margin. Use a finite C."
+        "This kernel cannot separate the classes, or keep every target within epsilon, so there is "
+        "no hard margin. Use a finite C."
     ),
     Status.OVERFLOW: (
         "The kernel overflowed, or gave NaN. Scale the features, or lower gamma or the degree."

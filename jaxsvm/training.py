@@ -178,8 +178,10 @@ def _variance(X: Any, weight: Any, squares: Any) -> Any:
             not is_traced(variance) and variance > 1e-2 * mean**2 and X.dtype == float
         ):
             return variance
-    first = X[0, 0]  # equal entries must give exactly 0
-    return (share * ((X - first - (share * (X - first).sum(1)).sum()) ** 2).sum(1)).sum()
+    # Equal entries must give exactly 0, whatever the rows of no weight hold.
+    xp = namespace(X, weight)
+    X = xp.where(weight[:, None] > 0, X - xp.asarray(X)[weight.argmax(), 0], 0)
+    return (share * ((X - (share * X.sum(1)).sum()) ** 2).sum(1)).sum()
 
 
 def _check_gram(K: Any) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm.arrays import is_traced, namespace
-from jaxsvm.kernels import Kernel
+from jaxsvm.kernels import Kernel, require_number
 from jaxsvm.sparse import SparseRows
 
 
@@ -72,11 +72,7 @@ class Checks:
 
     def kernel(self, kernel: Any, n_features: int) -> None:
         for name, value in as_kernel(kernel).parameters():
-            if isinstance(value, str):
-                raise ValueError(
-                    f"{name}={value!r} is not a number. Only a fit can work out gamma='scale' or "
-                    "'auto'; the model that it returns holds the number in model.kernel."
-                )
+            require_number(name, value)
             if name == "degree" and not isinstance(value, numbers.Integral):
                 raise ValueError(f"degree must be a whole number, but is {value!r}.")
             if np.shape(value) not in ((), (n_features,) if name == "gamma" else ()):
