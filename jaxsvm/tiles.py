@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import is_traced, namespace, take
+from jaxsvm.arrays import ambient_float, is_traced, namespace, take
 from jaxsvm.kernels import Features, Kernel
 from jaxsvm.sparse import SparseRows
 
@@ -31,7 +31,10 @@ def shift_concrete(kernel: Kernel, *sets: Any) -> tuple[Any, ...]:
     """Centre NumPy rows before JAX can round them to float32, if the kernel allows it."""
     concrete = [rows for rows in sets if not is_traced(rows)]
     origin = origin_of(concrete[-1], *sets) if concrete and kernel.stationary else None
-    return sets if origin is None else tuple(rows - origin[None] for rows in sets)
+    if origin is None:
+        return sets
+    origin = origin.astype(ambient_float()).astype(float)  # the same for traced and concrete rows
+    return tuple(rows - origin[None] for rows in sets)
 
 
 def whole_gram(kernel: Kernel, X: Any, Z: Any) -> Array:

@@ -12,7 +12,7 @@ from jaxsvm.status import Status
 from jaxsvm.tiles import weighted_sum
 
 SIZES = (256, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
-_ADMM_STEPS = 100
+_ADMM_STEPS = 150
 _RELAXATION = 1.7
 
 
@@ -31,7 +31,7 @@ def admm_step(problem: Problem, state: State, size: int) -> State:
     # The penalty balances the multipliers of the bounds against the free coefficients.
     multiplier = jnp.where(held, jnp.abs(excess), 0).sum() / jnp.maximum(held.sum(), 1)
     typical = jnp.where(free, jnp.abs(old), 0).sum() / jnp.maximum(free.sum(), 1)
-    floor = 300 * problem.geometry.epsilon * jnp.abs(K).sum(1).max()
+    floor = 80 * problem.geometry.epsilon * jnp.abs(K).sum(1).max()
     penalty = jnp.maximum(jnp.maximum(multiplier, state.tally.gap / 8) / typical, floor)
 
     moves = (block.lower < block.upper)[0]
@@ -94,7 +94,7 @@ def _accept(
 ) -> State:
     """Move to `new` if it is better: it may not be, or may be NaN, when K is indefinite."""
     change = (new - old)[0]
-    gain = (change * (residual[0] - weighted_sum(K.astype(float), change) / 2)).sum()
+    gain = (change * (residual[0] - weighted_sum(K, change) / 2)).sum()
     return move(problem, state, chosen, old, jnp.where(gain > 0, new, old)).update(
         n_active=jnp.zeros_like(state.n_active),
         phase=Phase.WORK.value,

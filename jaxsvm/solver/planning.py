@@ -16,6 +16,7 @@ _EARLY_SHRINK, _EPOCH_SHRINK = 0.3, 0.15
 _ADMM_TRIES, _NEWTON_TRIES = 10, 24
 _FLOAT32_REFINEMENTS, _REFINEMENTS = 4, 10
 _FLOAT32_MAGNIFICATION = 4e4
+_PATIENCE, _PER_FREE = 6000, 8  # SMO steps that ADMM waits for
 
 
 def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) -> State:
@@ -73,8 +74,8 @@ def plan(problem: Problem, state: State) -> State:
     )
 
     # ADMM pays once SMO spends many steps on each free variable, and as long as a factorisation.
-    size = 1.25 * n_free + 64
-    patience = jnp.maximum(12 * n_free, 6000 + size**3 / 4e5)
+    size = 1.15 * n_free + 64
+    patience = jnp.maximum(_PER_FREE * n_free, _PATIENCE + size**3 / 4e5)
     crawls = (tally.repeats > patience) | ((tally.newtons > 0) & (gap > 1.5 * goal.aim * unit))
     newton = crawls & (tally.repeats > 0) & (tally.epoch > 0) & (size <= problem.newton_limit)
     interior = newton & (tally.newtons >= _ADMM_TRIES)
@@ -103,7 +104,9 @@ def plan(problem: Problem, state: State) -> State:
     active |= finished | (not geometry.shrinks)
     listed = jnp.where(finished, row_sums(state.coef) != 0, row_sums(active))
     order, n_active = marked_first(listed)
-    shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, _EPOCH_SHRINK)
+    # The more rows are set aside, the more their catching up costs, so the longer the epoch.
+    share = geometry.team.sum(n_active) / (geometry.size * geometry.team.size)
+    shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, jnp.minimum(_EPOCH_SHRINK, share / 4))
     return state.update(
         planned_scores=state.scores,
         active=active,
