@@ -12,11 +12,14 @@ _MODULES = {
     "files.archive": ("ModelFileError",),
     "files.libsvm_model": ("export_libsvm", "import_libsvm"),
     "files.model_file": ("save", "load"),
+    "explain": ("influence", "nearest_across", "saliency"),
     "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class"),
     "gram_matrix": ("gram",),
     "model": ("Model",),
     "scoring": ("binary_scores", "decision_function", "predict", "predict_proba"),
+    "selection": ("GridScores", "grid_search"),
     "status": ("ConvergenceWarning", "FitInfo", "FitInterrupted", "Status"),
+    "tuning": ("Tuned", "tune"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 _SUBMODULES = ("kernels", "plots", "sklearn", "testing")

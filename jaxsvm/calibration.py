@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import time
+import warnings
 from typing import Any
 
 import jax
@@ -11,12 +13,14 @@ from jax import Array, lax
 
 from jaxsvm import fitting, voting
 from jaxsvm.arrays import is_traced, namespace, pad_zeros, to_ambient
-from jaxsvm.folds import deal, draw_lots
+from jaxsvm.folds import checked_seed, deal, draw_lots
 from jaxsvm.formulations import Formulation
 from jaxsvm.model import Model
 from jaxsvm.multiclass import Split
+from jaxsvm.paths import Outcome, fit_paths
 from jaxsvm.precision import float64
 from jaxsvm.scoring import binary_scores
+from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
 from jaxsvm.training import Options, Training
 from jaxsvm.validation import Checks
 
@@ -28,6 +32,26 @@ _SAMPLE_ROWS, _SAMPLE_SCORES = 2048, 1 << 21  # of the sample that sets the shar
 _BATCH_SCORES = 1 << 23
 
 
+def fit_calibrated(
+    formulation: Formulation,
+    training: Training,
+    split: Split,
+    tol: Any,
+    options: Options,
+    seed: int,
+) -> Model:
+    """`fitting.fit`, and then `calibrate`, under one time limit."""
+    checked_seed(seed)
+    began, model = time.monotonic(), fitting.fit(formulation, training, split, tol, options)
+    if options.time_limit is not None:
+        left = max(0.0, options.time_limit - (time.monotonic() - began))
+        options = dataclasses.replace(options, time_limit=left)
+    try:
+        return calibrate(model, formulation, training, split, tol, options, seed)
+    except KeyboardInterrupt:
+        raise FitInterrupted(model) from None
+
+
 def calibrate(
     model: Model,
     formulation: Formulation,
@@ -37,7 +61,7 @@ def calibrate(
     options: Options,
     seed: int,
 ) -> Model:
-    """The model, which was fitted with these arguments, with probabilities."""
+    """The model, which was fitted with these arguments, with probabilities if time allows."""
     lots = draw_lots(training.weight, seed)
     fold = deal(training.y, lots, _FOLDS)
     size = min(_SAMPLE_ROWS, _SAMPLE_SCORES // split.n_problems) if split.strategy else 0
@@ -45,6 +69,8 @@ def calibrate(
     options = dataclasses.replace(options, warm_start=None)
     run = _traced if is_traced(model.intercept) else _on_host
     calibration = run(formulation, training, split, tol, options, fold, sample)
+    if calibration is None:
+        return model
     return model.replace(calibration=calibration if split.strategy else calibration[:, 0])
 
 
@@ -73,18 +99,23 @@ def _on_host(
     options: Options,
     fold: np.ndarray,
     sample: np.ndarray,
-) -> np.ndarray:
+) -> np.ndarray | None:
     X, y, weight = training.X, training.y, training.weight
     own = _own_scores(split, np.zeros((1, split.n_problems)), y[:1]).repeat(len(y), 0)
     sampled = np.zeros((len(sample), split.n_problems))
-    for index, kept in enumerate(_fold_weights(training, fold)):
-        model = fitting.fit(formulation, training.replace(weight=kept), split, tol, options)
+
+    def score_fold(index: int, _: int, model: Model) -> None:
         held, step = np.flatnonzero(fold == index), _BATCH_SCORES // split.n_problems
         for rows in np.split(held, range(step, len(held), step)):
             scores = binary_scores(model, X[rows]).reshape(len(rows), split.n_problems)
             own[rows] = _own_scores(split, scores, y[rows])
-            _, places, found = np.intersect1d(sample, rows, return_indices=True)
+            places, found = np.intersect1d(sample, rows, return_indices=True)[1:]
             sampled[places] = scores[found]
+
+    trainings = [training.replace(weight=kept) for kept in _fold_weights(training, fold)]
+    formulations = [formulation.checked(Checks())]
+    if not _usable(fit_paths(formulations, trainings, split, float(tol), options, score_fold)):
+        return None
 
     def padded(*arrays: np.ndarray, rows: int) -> list[np.ndarray]:
         return [pad_zeros(array.T, max(256, 1 << (rows - 1).bit_length())).T for array in arrays]
@@ -101,6 +132,23 @@ def _on_host(
             return calibration
         given = padded(sampled, y[sample], weight[sample], rows=len(sample))
         return np.asarray(_sharpened(calibration, *given, split.strategy))
+
+
+def _usable(outcomes: list[list[Outcome]]) -> bool:
+    """Report how the folds' fits ended. Those that time cut short may not have begun."""
+    context = "While fitting probabilities: "
+    for (outcome,) in outcomes:
+        if outcome.error:
+            raise ValueError(context + outcome.error)
+    failures = dict(warning for (outcome,) in outcomes for warning in outcome.warnings)
+    if late := Status.TIME_LIMIT in failures:
+        failures, context = {Status.TIME_LIMIT: "the time limit came first."}, "No probabilities: "
+    for status, message in failures.items():
+        if handler := fitting.warn_instead.get():
+            handler(status, context + message)
+        else:
+            warnings.warn(context + message, ConvergenceWarning, stacklevel=7)
+    return not late
 
 
 def _traced(

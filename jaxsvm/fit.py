@@ -9,7 +9,7 @@ keyword arguments that they share.
 from typing import Any, Unpack
 
 from jaxsvm import fitting
-from jaxsvm.calibration import calibrate
+from jaxsvm.calibration import fit_calibrated
 from jaxsvm.formulations import CSVC, SVR, Formulation, NuSVC, NuSVR, OneClass
 from jaxsvm.kernels import Kernel
 from jaxsvm.model import Model
@@ -128,5 +128,4 @@ def _fit_classifier(
     training = prepare(formulation.task, kernel, X, y, sample_weight, class_weight, n_classes)
     split = split_task(formulation.task, training, multiclass)
     given = formulation, training, split, tol, Options(**options)
-    model = fitting.fit(*given)
-    return calibrate(model, *given, seed) if probability else model
+    return fit_calibrated(*given, seed) if probability else fitting.fit(*given)

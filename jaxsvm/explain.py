@@ -1,0 +1,216 @@
+"""Why a model says what it says. These take concrete arrays, and work in float64.
+
+With two classes, one class or a regression, the score that they explain is `decision_function`.
+With more classes it is the lead of one class over another: of `classes=(a, b)` if that is given,
+and otherwise of the predicted class over its closest rival.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsvm.arrays import under_transform
+from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.model import REGRESSORS, Model
+from jaxsvm.precision import float64
+from jaxsvm.scoring import binary_scores, predict
+from jaxsvm.sparse import SparseRows
+from jaxsvm.status import Status
+from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.voting import opponents
+
+_STARTS, _CANDIDATES = 8, 256
+_TURNS, _HALVINGS = 200, 34
+_PAST = 1 + 1e-6  # so that rounding cannot bring the point back across
+
+
+def saliency(model: Model, X: Any, classes: tuple | None = None) -> np.ndarray:
+    """The gradient of the score at one point, or at each row of X."""
+    _require_features("saliency", model, X)
+    contrast, rows = _contrast(model, X, classes), _dense(X)
+    if len(contrast) == 0:
+        return rows
+    with float64():
+        gradient = _gradient(np.atleast_2d(rows), _bare(model), contrast)
+    return np.asarray(gradient).reshape(rows.shape)
+
+
+def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:
+    """The nearest point to x for which `predict` gives another answer.
+
+    `scale` is the unit of distance, or one for each feature. A feature with scale 0 cannot change.
+    The search is local, from several starts: the point is always across, and usually the nearest.
+    """
+    _require_features("nearest_across", model, x)
+    if model.task in REGRESSORS:
+        raise ValueError("A regression has no boundary to cross.")
+    own, x = predict(model, x), _dense(x)
+    if x.ndim != 1:
+        raise ValueError(f"x must be one point, but has shape {x.shape}.")
+    checks = Checks()
+    scale = checks.vector(np.full(len(x), scale) if np.ndim(scale) == 0 else scale, "scale", len(x))
+    checks.require(scale >= 0, "scale", "must not be negative", scale)
+    # A multiclass saliency favours the class at the point, which lies across already.
+    sign = -1 if not model.multiclass and own == _positive_label(model) else 1
+
+    def is_across(steps: np.ndarray) -> np.ndarray:
+        return predict(model, x + scale * steps) != own
+
+    def outward(steps: np.ndarray) -> np.ndarray:
+        return _unit(sign * scale * saliency(model, x + scale * steps))
+
+    downhill = (-1 if model.multiclass else sign) * scale * saliency(model, x)
+    steps = _shorten(is_across, _starts(model, x, scale, downhill, is_across))
+    # At the nearest point the step is normal to the boundary, so turn each step that way.
+    rate = np.ones((len(steps), 1))
+    for _ in range(_TURNS):
+        turn = rate * (outward(steps) - _unit(steps))
+        if _length(turn).max() < 1e-4:
+            break
+        turned = _unit(_unit(steps) + turn) * _length(steps)
+        better = is_across(turned)
+        rate *= np.where(better, 1.2, 0.4)[:, None]
+        if better.any():
+            steps[better] = _shorten(is_across, turned[better])
+    step = steps[_length(steps).argmin()]
+    return x + scale * (step * _PAST if is_across(step * _PAST) else step)
+
+
+def influence(
+    fit: Callable[..., Model],
+    kernel: Kernel,
+    *data: Any,
+    at: Any,
+    classes: tuple | None = None,
+    sample_weight: Any = None,
+    **settings: Any,
+) -> np.ndarray:
+    """The derivative of the score at `at` in the weight of each training row.
+
+    `influence(fit_svc, kernel, X, y, at=x, C=10)` explains `fit_svc(kernel, X, y, C=10)`. Several
+    points give a row of the result each. A gamma of "scale" is held at its value.
+    """
+    _require_concrete("influence", kernel, data, at, sample_weight, settings)
+    model = fit(kernel, *data, sample_weight=sample_weight, **settings)
+    contrast, points = _contrast(model, at, classes), as_rows(at, "at", point_allowed=True)
+    weight = Checks().weights(sample_weight, np.shape(data[0])[0])
+    settings = {name: value for name, value in settings.items() if name != "probability"}
+
+    def scores(weight: Array) -> tuple[Array, Any]:
+        traced = fit(model.kernel, *data, sample_weight=weight, **settings)
+        by_problem = binary_scores(traced, points).reshape(contrast.shape)
+        return (by_problem * contrast).sum(1), traced.info
+
+    with float64():
+        values, pull_back, info = jax.vjp(scores, jnp.asarray(weight), has_aux=True)
+        if info.status != Status.CONVERGED:
+            raise ValueError(f"Only a converged fit has a derivative. {info.status.message}")
+        rows = [pull_back((np.arange(len(values)) == i) * 1.0)[0] for i in range(len(values))]
+    return np.array(rows).reshape(*points.shape[:-1], len(weight))
+
+
+def _require_concrete(name: str, *values: Any) -> None:
+    if under_transform(*values):
+        raise TypeError(f"{name} needs concrete arrays. Under a transform, use jax.grad.")
+
+
+def _require_features(name: str, model: Model, X: Any) -> None:
+    _require_concrete(name, model, X)
+    if isinstance(getattr(model, "kernel", None), Precomputed):
+        raise TypeError(f"{name} needs features, and a precomputed kernel has none.")
+
+
+def _dense(X: Any) -> np.ndarray:
+    X = as_rows(X, point_allowed=True)
+    return np.asarray(X.toarray() if is_scipy(X) else X, float)
+
+
+def _bare(model: Model) -> Model:
+    """The model in float64, without what its scores do not depend on."""
+    model = model.replace(info=None, calibration=None, feature_names=None, layout=None)
+    return jax.tree.map(lambda a: a.astype(float) if np.result_type(a) == np.float32 else a, model)
+
+
+def _positive_label(model: Model) -> Any:
+    return 1 if model.classes is None else model.classes[1]
+
+
+def _contrast(model: Model, X: Any, classes: tuple | None) -> np.ndarray:
+    """For each point, the factor of each binary problem in the score that is explained."""
+    scores = np.reshape(binary_scores(model, X), (-1, np.size(model.intercept)))
+    if classes is None and not model.multiclass:
+        return np.ones_like(scores)
+    labels = [] if model.classes is None else np.asarray(model.classes).tolist()
+    rows, k = np.arange(len(scores)), len(labels)
+    if classes is None:
+        first = np.searchsorted(model.classes, np.ravel(predict(model, X)))
+    elif len(classes) != 2 or classes[0] == classes[1] or any(c not in labels for c in classes):
+        raise ValueError(f"classes must be two of the model's classes {labels}, but is {classes}.")
+    else:
+        first, second = (np.full(len(rows), labels.index(label)) for label in classes)
+
+    contrast = np.zeros_like(scores)
+    if model.multiclass == "ovr":
+        if classes is None:
+            second = np.where(np.arange(k) == first[:, None], -np.inf, scores).argmax(1)
+        contrast[rows, first], contrast[rows, second] = 1, -1
+        return contrast
+    pair, sign = (table[first] for table in opponents(k))
+    if classes is None:
+        rival = (np.take_along_axis(scores, pair, 1) * sign).argmin(1)
+    else:
+        rival = second - (second > first)
+    contrast[rows, pair[rows, rival]] = sign[rows, rival]
+    return contrast if model.multiclass else -contrast  # two classes' score favours the second
+
+
+@jax.jit
+@jax.grad
+def _gradient(X: Array, model: Model, contrast: Array) -> Array:
+    return (binary_scores(model, X).reshape(contrast.shape) * contrast).sum()
+
+
+def _length(steps: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(steps, axis=-1, keepdims=True)
+
+
+def _unit(steps: np.ndarray) -> np.ndarray:
+    return steps / np.where(_length(steps) > 0, _length(steps), 1)
+
+
+def _starts(
+    model: Model, x: np.ndarray, scale: np.ndarray, downhill: np.ndarray, is_across: Callable
+) -> np.ndarray:
+    """Steps that cross: down the gradient, and to the nearest support vectors on the other side."""
+    vectors, found = model.support_vectors, []
+    for first in range(0, len(vectors), _CANDIDATES):
+        Z = vectors[np.arange(first, min(first + _CANDIDATES, len(vectors)))]
+        Z = Z.to_scipy().toarray() if isinstance(Z, SparseRows) else np.asarray(Z, float)
+        Z = Z * (1 if model.scale is None else model.scale)
+        Z = Z + (0 if model.shift is None else model.shift)
+        steps = np.divide(Z - x, scale, out=np.zeros_like(Z), where=scale > 0)
+        steps = np.concatenate([*found, steps[is_across(steps)]])
+        found = [steps[np.argsort(_length(steps)[:, 0])[: _STARTS - 1]]]
+
+    reach = _length(found[0][0]) if found and len(found[0]) else 1.0
+    ray = 2.0 ** np.arange(-20, 20.5, 0.5)[:, None] * reach * _unit(downhill)
+    if found and len(found[0]):
+        ray = ray[:45]  # beyond a few times the distance of a known crossing, it cannot win
+    starts = np.concatenate([*found, ray[is_across(ray)][:1]])
+    if len(starts) == 0:
+        raise ValueError("No point was found for which the model predicts something else.")
+    return starts[np.arange(_STARTS) % len(starts)]  # one shape, which compiles once
+
+
+def _shorten(is_across: Callable, steps: np.ndarray) -> np.ndarray:
+    """Cut steps that cross to where they only just do, by bisection."""
+    short, long = np.zeros((len(steps), 1)), np.ones((len(steps), 1))
+    for _ in range(_HALVINGS):
+        middle = (short + long) / 2
+        across = is_across(middle * steps)[:, None]
+        short, long = np.where(across, short, middle), np.where(across, middle, long)
+    return long * steps

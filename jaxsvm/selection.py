@@ -1,0 +1,162 @@
+"""Cross-validation over a grid of kernels and values of C."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxsvm.arrays import under_transform
+from jaxsvm.folds import fold_trainings, index_splits
+from jaxsvm.formulations import CSVC, SVR, Formulation, NuSVC, NuSVR
+from jaxsvm.kernels import Kernel
+from jaxsvm.model import REGRESSORS, Model
+from jaxsvm.multiclass import split_task
+from jaxsvm.paths import Outcome, fit_paths
+from jaxsvm.scoring import predict
+from jaxsvm.status import ConvergenceWarning, Status
+from jaxsvm.training import Options, prepare
+from jaxsvm.validation import Checks, as_vector
+
+DEFAULT_CS = (0.1, 1.0, 10.0, 100.0)
+
+
+@dataclass(frozen=True)
+class GridScores:
+    """`scores[k, c, f]` is that of `kernels[k]` and `Cs[c]` on fold f, or NaN for a failure."""
+
+    kernels: tuple[Kernel, ...]
+    Cs: tuple[float, ...]
+    scores: np.ndarray
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean over the folds."""
+        return self.scores.mean(2)
+
+    @property
+    def best_score(self) -> float:
+        return float(self.mean[self._best])
+
+    @property
+    def best_kernel(self) -> Kernel:
+        return self.kernels[self._best[0]]
+
+    @property
+    def best_C(self) -> float:
+        return self.Cs[self._best[1]]
+
+    @property
+    def _best(self) -> tuple[int, int]:
+        """Ties go to the earliest C, and then to the earliest kernel."""
+        if np.isnan(self.mean).all():
+            raise ValueError("No point of the grid has a score on every fold.")
+        c, k = divmod(int(np.nanargmax(self.mean.T)), len(self.kernels))
+        return k, c
+
+
+def grid_search(
+    kernels: Kernel | Sequence[Kernel],
+    X: Any,
+    y: Any,
+    Cs: Any = None,
+    folds: Any = 5,
+    *,
+    task: str = "svc",
+    epsilon: float = 0.1,
+    nu: float = 0.5,
+    sample_weight: Any = None,
+    class_weight: dict | str | None = None,
+    multiclass: str = "ovo",
+    score: Callable[[Model, Any, Any, Any], float] | None = None,
+    seed: int = 0,
+    tol: float = 1e-3,
+    max_iter: int | None = None,
+    time_limit: float | None = None,
+    memory_budget: float = Options.memory_budget,
+    progress: bool | None = None,
+) -> GridScores:
+    """Score every kernel with every C on held-out rows.
+
+    Cs: by default 0.1, 1, 10 and 100. nu-SVC has no C to vary, so its one value is 1.
+    folds: a number of folds, shuffled by `seed` and stratified, or pairs of (train, test) indices.
+    task: "svc", "svr" with its `epsilon`, or "nu_svc" or "nu_svr" with their `nu`.
+    score: `score(model, X_test, y_test, test_weights)`, where higher is better. The default is
+        accuracy or R². Several threads may call it at once.
+    time_limit: seconds for the whole search. Fits that it cuts short score NaN.
+    The other arguments are those of `fit_svc`.
+    """
+    kernels = (kernels,) if isinstance(kernels, Kernel | str) else tuple(kernels)
+    if not kernels:
+        raise ValueError("kernels is empty.")
+    if under_transform(kernels, X, y, Cs, sample_weight):
+        raise TypeError("grid_search needs concrete arrays. Under a transform, vmap fit_svc.")
+    Cs = (DEFAULT_CS if task != "nu_svc" else (1.0,)) if Cs is None else Cs
+    formulations = along_C(task, Cs, epsilon, nu)
+    whole = prepare(task, kernels[0], X, y, sample_weight, class_weight)
+    X, y = whole.X, as_vector(np.asarray(y), "y", whole.n_rows)
+    weight, splits = Checks().weights(sample_weight, len(y)), index_splits(folds, whole, seed)
+    trainings = fold_trainings(task, kernels, X, y, weight, class_weight, splits)
+    score = score or (_r_squared if task in REGRESSORS else _accuracy)
+
+    def evaluate(i: int, _: int, model: Model) -> float:
+        test = splits[i % len(splits)][1]
+        if np.any(model.info.code == Status.TIME_LIMIT):  # type: ignore[union-attr]
+            return np.nan
+        if not weight[test].any():
+            raise ValueError(f"The test rows of fold {i % len(splits)} have no weight.")
+        return float(score(model, X[test], y[test], weight[test]))
+
+    options = Options(memory_budget, max_iter, time_limit, progress)
+    split, tol = split_task(task, whole, multiclass), Checks().number(tol, "tol")
+    outcomes = fit_paths(formulations, trainings, split, tol, options, evaluate)
+    report_failures(outcomes, ConvergenceWarning, ConvergenceWarning)
+    scores = np.array([[outcome.value for outcome in path] for path in outcomes], float)
+    scores = scores.reshape(len(kernels), len(splits), -1).swapaxes(1, 2)
+    return GridScores(kernels, tuple(map(float, Cs)), scores)
+
+
+def along_C(task: str, Cs: Any, epsilon: Any = None, nu: Any = None) -> list[Formulation]:
+    """A checked formulation for each C."""
+    build: dict[str, Callable[[Any], Formulation]] = {
+        "svc": CSVC,
+        "svr": lambda C: SVR(C, epsilon),
+        "nu_svc": lambda _: NuSVC(nu),
+        "nu_svr": lambda C: NuSVR(C, nu),
+    }
+    if task not in build:
+        raise ValueError(f"task must be one of {list(build)}, but is {task!r}.")
+    if np.ndim(Cs) != 1 or len(Cs) == 0:
+        raise ValueError(f"Cs must be a list of one or more values of C, but is {Cs!r}.")
+    if task == "nu_svc" and list(Cs) != [1]:
+        raise ValueError("nu-SVC has no C to vary: leave Cs out.")
+    return [build[task](C).checked(Checks()) for C in Cs]
+
+
+def report_failures(
+    outcomes: list[list[Outcome]], failed: type[Warning], unconverged: type[Warning]
+) -> None:
+    """Warn once of the fits without a solution, and once of those that did not converge."""
+    flat = [outcome for path in outcomes for outcome in path]
+    errors = [outcome.error for outcome in flat if outcome.error]
+    if len(errors) == len(flat):
+        raise ValueError(f"All {len(flat)} fits failed. {errors[0]}")
+    if errors:
+        message = f"{len(errors)} of {len(flat)} fits failed, and score NaN. {errors[0]}"
+        warnings.warn(message, failed, stacklevel=3)
+    if short := [outcome.warnings[0][1] for outcome in flat if outcome.warnings]:
+        warnings.warn(f"In {len(short)} of {len(flat)} fits: {short[0]}", unconverged, stacklevel=3)
+
+
+def _accuracy(model: Model, X: Any, y: np.ndarray, weight: np.ndarray) -> float:
+    return np.average(predict(model, X) == y, weights=weight)
+
+
+def _r_squared(model: Model, X: Any, y: np.ndarray, weight: np.ndarray) -> float:
+    y = y.astype(float)
+    error = np.average((predict(model, X) - y) ** 2, weights=weight)
+    variance = np.average((y - np.average(y, weights=weight)) ** 2, weights=weight)
+    if len(y) < 2:
+        raise ValueError("R² needs two or more test rows in each fold: pass another score.")
+    return 1 - error / variance if variance > 0 else float(error == 0)

@@ -1,0 +1,331 @@
+"""SVCCV and SVRCV: `GridSearchCV` over C and gamma, with the work shared between its fits."""
+
+import copy
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy.stats import rankdata
+from sklearn import config_context, get_config
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import check_cv
+from sklearn.utils import Tags, _safe_indexing, indexable
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.calibration import calibrate
+from jaxsvm.folds import fold_trainings, index_splits
+from jaxsvm.kernels import Kernel
+from jaxsvm.model import Model
+from jaxsvm.multiclass import split_task
+from jaxsvm.paths import Outcome, fit_paths
+from jaxsvm.selection import DEFAULT_CS, along_C, report_failures
+from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE
+from jaxsvm.sklearn.classifiers import SVC
+from jaxsvm.sklearn.kernel_parameter import kernel_of
+from jaxsvm.sklearn.regressors import SVR
+from jaxsvm.training import Options, Training, prepare
+from jaxsvm.validation import Checks
+
+_GAMMA_FACTORS = (0.1, 0.3, 1.0, 3.0)  # of gamma="scale"
+
+
+def _of_best(name: str) -> property:
+    return property(lambda search: getattr(search._best(), name), doc=f"`best_estimator_.{name}`.")
+
+
+class BaseGridSVM(BaseEstimator):
+    """A subclass stores its parameters. Those that `_estimator_class` has too pass to it."""
+
+    Cs: Any
+    gammas: Any
+    kernel: Any
+    cv: Any
+    scoring: Any
+    refit: Any
+    verbose: Any
+
+    _estimator_class: ClassVar[Any]
+    _task: ClassVar[str]
+
+    model_ = _of_best("model_")
+    n_features_in_ = _of_best("n_features_in_")
+    feature_names_in_ = _of_best("feature_names_in_")
+    n_iter_ = _of_best("n_iter_")
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Score the grid and fit its best point. `groups` goes to the splitter.
+
+        If the fit raises an error, the estimator stays as it was.
+        """
+        template = self._estimator()
+        scorers = _scorers(template, self.scoring)
+        if not callable(self.scoring):
+            self._check_refit(list(scorers))
+        params, outcomes = self._search(template, scorers, X, y, sample_weight, groups)
+        report_failures(outcomes, FitFailedWarning, ConvergenceWarning)
+        results, names = _results(params, outcomes)
+        self._check_refit(names)
+
+        found = {"cv_results_": results, "n_splits_": len(outcomes[0])}
+        found["scorer_"] = scorers.get("score", scorers)
+        found["multimetric_"] = names != ["score"]
+        metric = self.refit if found["multimetric_"] else "score"
+        if callable(self.refit):
+            found["best_index_"] = self.refit(results)
+        elif metric:
+            found["best_index_"] = best = results[f"rank_test_{metric}"].argmin()
+            found["best_score_"] = results[f"mean_test_{metric}"][best]
+            if np.isnan(found["best_score_"]):
+                raise ValueError("No point of the grid has a score on every fold.")
+        if "best_index_" in found:
+            found["best_params_"] = params[found["best_index_"]]
+        if self.refit:
+            began, best = time.perf_counter(), self._estimator().set_params(**found["best_params_"])
+            found["best_estimator_"] = best.fit(X, y, sample_weight)
+            found["refit_time_"] = time.perf_counter() - began
+        kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
+        self.__dict__ = kept | found
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The prediction of `best_estimator_`."""
+        return self._best().predict(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The score of `best_estimator_`, by the measure that chose it."""
+        best = self._best()
+        scorers = self.scorer_ if isinstance(self.scorer_, dict) else {"score": self.scorer_}
+        scores = _apply(scorers, best, X, y, sample_weight)
+        return scores[self.refit if self.multimetric_ else "score"]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = self._estimator().__sklearn_tags__().input_tags
+        return tags
+
+    def _best(self) -> Any:
+        check_is_fitted(self, "cv_results_")
+        if "best_estimator_" not in vars(self):
+            raise AttributeError("With refit=False there is no model: fit one with best_params_.")
+        return self.best_estimator_
+
+    def _estimator(self) -> Any:
+        shared = inspect.signature(self._estimator_class).parameters.keys() & vars(self).keys()
+        return self._estimator_class(**{name: getattr(self, name) for name in shared})
+
+    def _check_refit(self, names: list[str]) -> None:
+        if names != ["score"] and self.refit not in (*names, False) and not callable(self.refit):
+            raise ValueError(
+                f"With several scores, refit must be one of {names}, a function of cv_results_ or "
+                f"False, but is {self.refit!r}."
+            )
+
+    def _kernel_grid(self, whole: Training) -> list[dict[str, Any]]:
+        """The kernel's parameters at each point. By default gamma lies around "scale"."""
+        is_object, gammas = isinstance(self.kernel, Kernel), self.gammas
+        if gammas is None:
+            if is_object or not hasattr(whole.kernel, "gamma"):
+                return [{}]
+            gammas = [float(whole.kernel.gamma) * factor for factor in _GAMMA_FACTORS]
+        if isinstance(gammas, str) or not np.iterable(gammas) or len(gammas) == 0:
+            raise ValueError(f"gammas must be a list of one or more values, but is {gammas!r}.")
+        return [{"kernel__gamma" if is_object else "gamma": gamma} for gamma in gammas]
+
+    def _search(
+        self, template: Any, scorers: dict, X: Any, y: Any, sample_weight: Any, groups: Any
+    ) -> tuple[list[dict[str, Any]], list[list[Outcome]]]:
+        """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
+        formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", None))
+        kernel, rows, y, given = template._prepare(X, y, sample_weight)
+        class_weight = given.get("class_weight")
+        if class_weight and template.class_weight == "balanced":
+            class_weight = "balanced"  # for each fold anew
+        whole = prepare(self._task, kernel, rows, y, sample_weight, class_weight)
+        X, groups = indexable(X, groups)
+        splitter = check_cv(self.cv, y, classifier=is_classifier(self))
+        splits = index_splits(splitter.split(X, y, groups), whole, 0)
+
+        grid = self._kernel_grid(whole)
+        templates = [copy.copy(template).set_params(**point) for point in grid]
+        weight, kernels = Checks().weights(sample_weight, len(y)), list(map(kernel_of, templates))
+        trainings = fold_trainings(self._task, kernels, whole.X, y, weight, class_weight, splits)
+        split, tol = split_task(self._task, whole), Checks().number(given["tol"], "tol")
+        options = Options(given["memory_budget"], given["max_iter"], progress=False)
+        config = get_config()
+
+        def evaluate(i: int, j: int, model: Model) -> tuple[dict[str, float], float]:
+            if "seed" in given:
+                fitted_by = formulations[j], trainings[i], split, tol, options
+                model = calibrate(model, *fitted_by, given["seed"])
+            began, test = time.perf_counter(), splits[i % len(splits)][1]
+            estimator = copy.copy(templates[i // len(splits)])
+            estimator.C = self.Cs[j]
+            estimator._adopt(model)
+            held = _safe_indexing(X, test), y[test], None if sample_weight is None else weight[test]
+            with config_context(**config):  # it does not reach other threads by itself
+                return _apply(scorers, estimator, *held), time.perf_counter() - began
+
+        progress = None if self.verbose is None else bool(self.verbose)
+        shown = Options(options.memory_budget, options.max_iter, progress=progress)
+        paths = fit_paths(formulations, trainings, split, tol, shown, evaluate)
+        points = list(np.ndindex(len(formulations), len(grid)))
+        return [{"C": self.Cs[j], **grid[k]} for j, k in points], [
+            [path[j] for path in paths[k * len(splits) : (k + 1) * len(splits)]] for j, k in points
+        ]
+
+
+class SVCCV(ClassifierMixin, BaseGridSVM):
+    """`GridSearchCV(SVC(), {"C": Cs, "gamma": gammas})`, with the same attributes, but sooner.
+
+    `gammas` defaults to four values around "scale". `verbose=None` shows a progress bar in a
+    terminal or a notebook. The other parameters are those of `GridSearchCV` and of `SVC`.
+    """
+
+    _estimator_class, _task = SVC, "svc"
+    classes_ = _of_best("classes_")
+    score = BaseGridSVM.score
+
+    def __init__(
+        self,
+        Cs: Any = DEFAULT_CS,
+        gammas: Any = None,
+        *,
+        cv: Any = 5,
+        scoring: Any = None,
+        refit: Any = True,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        coef0: float = 0.0,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float = DEFAULT_CACHE_SIZE,
+        class_weight: dict | str | None = None,
+        verbose: bool | int | None = None,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        random_state: Any = None,
+    ) -> None:
+        self.Cs = Cs
+        self.gammas = gammas
+        self.cv = cv
+        self.scoring = scoring
+        self.refit = refit
+        self.kernel = kernel
+        self.degree = degree
+        self.coef0 = coef0
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.random_state = random_state
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The scores of `best_estimator_`."""
+        return self._best().decision_function(X)
+
+    @available_if(lambda search: search.probability)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`."""
+        return self._best().predict_proba(X)
+
+    @available_if(lambda search: search.probability)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        return self._best().predict_log_proba(X)
+
+
+class SVRCV(RegressorMixin, BaseGridSVM):
+    """`GridSearchCV(SVR(), {"C": Cs, "gamma": gammas})`. `SVCCV` describes the parameters."""
+
+    _estimator_class, _task = SVR, "svr"
+    score = BaseGridSVM.score
+
+    def __init__(
+        self,
+        Cs: Any = DEFAULT_CS,
+        gammas: Any = None,
+        *,
+        cv: Any = 5,
+        scoring: Any = None,
+        refit: Any = True,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        coef0: float = 0.0,
+        epsilon: float = 0.1,
+        tol: float = 1e-3,
+        cache_size: float = DEFAULT_CACHE_SIZE,
+        verbose: bool | int | None = None,
+        max_iter: int = -1,
+    ) -> None:
+        self.Cs = Cs
+        self.gammas = gammas
+        self.cv = cv
+        self.scoring = scoring
+        self.refit = refit
+        self.kernel = kernel
+        self.degree = degree
+        self.coef0 = coef0
+        self.epsilon = epsilon
+        self.tol = tol
+        self.cache_size = cache_size
+        self.verbose = verbose
+        self.max_iter = max_iter
+
+
+def _scorers(estimator: Any, scoring: Any) -> dict[str, Callable]:
+    if not isinstance(scoring, dict | list | tuple | set):
+        return {"score": check_scoring(estimator, scoring)}
+    check_scoring(estimator, scoring)
+    named = scoring if isinstance(scoring, dict) else {name: name for name in scoring}
+    return {name: check_scoring(estimator, scorer) for name, scorer in named.items()}
+
+
+def _apply(scorers: dict, estimator: Any, X: Any, y: Any, weight: Any) -> dict[str, float]:
+    """Each score by name. As in `GridSearchCV`, the weights go to the scorers that take them."""
+    scores: dict[str, float] = {}
+    for name, scorer in scorers.items():
+        weighted = weight is not None and _takes_weights(scorer)
+        value = scorer(estimator, X, y, **({"sample_weight": weight} if weighted else {}))
+        scores |= value if isinstance(value, dict) else {name: value}
+    return scores
+
+
+def _takes_weights(scorer: Any) -> bool:
+    if hasattr(scorer, "get_metadata_routing"):
+        return "sample_weight" in scorer.get_metadata_routing().score.requests
+    return "sample_weight" in inspect.signature(scorer).parameters
+
+
+def _results(params: list[dict], outcomes: list[list[Outcome]]) -> tuple[dict[str, Any], list[str]]:
+    """`cv_results_`, and the names of its scores."""
+    names = next(list(fit.value[0]) for point in outcomes for fit in point if not fit.error)
+    failed = dict.fromkeys(names, np.nan), 0.0
+    values = [[failed if fit.error else fit.value for fit in point] for point in outcomes]
+    results: dict[str, Any] = {}
+
+    def summarise(name: str, table: Any) -> None:
+        results[f"mean_{name}"], results[f"std_{name}"] = np.mean(table, 1), np.std(table, 1)
+
+    summarise("fit_time", [[fit.seconds for fit in point] for point in outcomes])
+    summarise("score_time", [[seconds for _, seconds in point] for point in values])
+    for name in params[0]:
+        column = [point[name] for point in params]
+        numeric = all(np.isscalar(value) and not isinstance(value, str) for value in column)
+        array = np.array(column) if numeric else np.fromiter(column, object)
+        results[f"param_{name}"] = np.ma.MaskedArray(array, mask=False)
+    results["params"] = params
+    for name in names:
+        table = np.array([[scores[name] for scores, _ in point] for point in values], float)
+        results |= {f"split{fold}_test_{name}": column for fold, column in enumerate(table.T)}
+        summarise(f"test_{name}", table)
+        means = np.nan_to_num(results[f"mean_test_{name}"], nan=-np.inf)
+        results[f"rank_test_{name}"] = rankdata(-means, method="min").astype(np.int32)
+    return results, names
