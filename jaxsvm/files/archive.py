@@ -24,7 +24,9 @@ class ModelFileError(ValueError):
 
 
 def write_archive(path: FilePath, document: dict[str, Any], arrays: Arrays) -> None:
-    text = json.dumps({"format": FORMAT, "version": VERSION, **document}, indent=1)
+    text = json.dumps(
+        {"format": FORMAT, "version": VERSION, **document, "arrays": list(arrays)}, indent=1
+    )
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         # ZipInfo's date is fixed, so equal models give equal files.
         archive.writestr(zipfile.ZipInfo(_DOCUMENT), text)
@@ -45,8 +47,9 @@ def read_archive(path: FilePath) -> tuple[dict[str, Any], Arrays]:
             with zipfile.ZipFile(file) as archive:
                 _check_members(archive, os.fstat(file.fileno()).st_size)
                 document = _read_document(archive)
-                names = [name for name in archive.namelist() if name.endswith(".npy")]
-                return document, {name[:-4]: _read_array(archive, name) for name in set(names)}
+                # ZIP's own directory has no checksum, and could lose a member unnoticed.
+                names = set(document["arrays"])
+                return document, {name: _read_array(archive, f"{name}.npy") for name in names}
         except ModelFileError:
             raise
         except Exception as error:  # zipfile and NumPy raise many types for damaged bytes

@@ -1,5 +1,6 @@
 """LIBSVM's text models (Chang and Lin), in and out."""
 
+import contextlib
 import os
 import warnings
 from typing import Any
@@ -82,7 +83,7 @@ def import_libsvm(path: FilePath, n_features: int | None = None) -> Model:
         model = _parse(lines, n_features)
         check_consistent(model)
         return model
-    except (ValueError, OverflowError) as error:
+    except ValueError as error:
         raise ModelFileError(f"{os.fspath(path)}: {error}") from None
 
 
@@ -123,7 +124,9 @@ def _parse(lines: list[str], n_features: int | None) -> Model:
     header = {words[0]: words[1:] for words in map(str.split, lines[:start]) if words}
     task = _TASKS[_choice(header, "svm_type", _TASKS)]
     kind, names = _KERNELS[_choice(header, "kernel_type", _KERNELS)]
-    kernel = kind(**{n: _numbers(header, n, 1, int if n == "degree" else float).item() for n in names})
+    kernel = kind(
+        **{n: _numbers(header, n, 1, int if n == "degree" else float).item() for n in names}
+    )
     k, count = (_numbers(header, key, 1, int).item() for key in ("nr_class", "total_sv"))
     if not 2 <= k <= (most := MAX_CLASSES if task in CLASSIFIERS else 2):
         raise ValueError(f"nr_class is {k}, and must be from 2 to {most}")
@@ -159,10 +162,12 @@ def _choice(header: Header, key: str, known: dict[str, Any]) -> str:
 
 
 def _numbers(header: Header, key: str, count: int, kind: type = float) -> np.ndarray:
-    values: np.ndarray = np.array([kind(word) for word in header.get(key, [])], kind)
-    if len(values) != count or not np.isfinite(values).all():
-        raise ValueError(f"{key} must have {count} finite value{'s' * (count > 1)}")
-    return values
+    with contextlib.suppress(ValueError, OverflowError):
+        values: np.ndarray = np.array([kind(word) for word in header.get(key, [])], kind)
+        if len(values) == count and np.isfinite(values).all():
+            return values
+    sort = "whole" if kind is int else "finite"
+    raise ValueError(f"{key} must have {count} {sort} number{'s' * (count > 1)}")
 
 
 def _read_vectors(body: list[str], start: int, columns: int) -> tuple[np.ndarray, Any, Any]:

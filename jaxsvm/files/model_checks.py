@@ -69,7 +69,9 @@ def check_consistent(model: Model) -> None:
         _require(names is None or [isinstance(n, str) for n in names].count(True) == width, "names")
     if layout := model.layout:
         places = layout.label_position, layout.index_base
-        _require(layout.width == width and all(_are_indices(p, width + 1) for p in places), "layout")
+        _require(
+            layout.width == width and all(_are_indices(p, width + 1) for p in places), "layout"
+        )
 
 
 def _are_indices(values: Any, limit: int) -> bool:

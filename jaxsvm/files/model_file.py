@@ -98,7 +98,14 @@ def _decode(document: dict[str, Any], arrays: Arrays, kernel: Kernel | None) -> 
         raise
     except KeyError as error:
         raise ModelFileError(f"the file is damaged: it lacks {error}") from None
-    except (AttributeError, IndexError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+    except (
+        AttributeError,
+        IndexError,
+        OverflowError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ModelFileError(f"the file is damaged: {error}") from None
     if next(given, None) is not None:
         raise ModelFileError("a kernel of your own was given, which the model has no place for")

@@ -208,8 +208,7 @@ def test_a_libsvm_test_file_may_lack_the_first_and_last_features(read, base):
 
 def test_libsvm_features_outside_the_training_range(read):
     layout = read("1 1:1 2:1\n").layout
-    with pytest.warns(UserWarning, match="above index 2"):
-        assert read("1 2:5 3:1\n", layout=layout).X.toarray().tolist() == [[0, 5]]
+    assert read("1 2:5 3:1\n", layout=layout).X.toarray().tolist() == [[0, 5, 1]]
     with pytest.raises(DataError, match="numbered from 1"):
         read("1 0:1\n", layout=layout)
 

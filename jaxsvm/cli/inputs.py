@@ -1,0 +1,34 @@
+"""A saved model, and a data file lined up with it."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from jaxsvm.cli.messages import say
+from jaxsvm.files.cells import type_of_labels
+from jaxsvm.files.data import Layout, read_data
+from jaxsvm.files.model_file import load
+from jaxsvm.labels import Labels
+from jaxsvm.model import Model
+
+
+def load_model(path: str) -> Model:
+    model = load(path)
+    if model.info is not None and model.info.status:
+        say(f"warning: {path} is from a fit that did not converge")
+    classes = model.classes
+    if classes is not None and classes.dtype.kind not in "iuf":  # a file has them as text
+        model = model.replace(labels=Labels.of(classes.astype(str)))
+    return model
+
+
+def read_rows(model: Model, args: argparse.Namespace) -> tuple[Any, np.ndarray | None]:
+    layout = model.layout or Layout(  # it was fitted in Python
+        model.n_features,
+        model.feature_names,
+        label_position=model.n_features,
+        label_type=type_of_labels(model.classes) or "number",
+    )
+    X, y, _ = read_data(args.data, layout=layout, header=args.header, decimal=args.decimal)
+    return X, y

@@ -1,0 +1,58 @@
+"""Run a command, and turn whatever goes wrong into one line and an exit status."""
+
+import argparse
+import gc
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from jaxsvm.cli import cache
+from jaxsvm.cli.arguments import parse
+from jaxsvm.cli.messages import Exit, say
+
+
+def main(argv: Sequence[str]) -> int:
+    """Run a command inside this process, whose settings stay as they are. Returns its status."""
+    return _run(parse(argv))
+
+
+def console() -> NoReturn:
+    """Run the command that this process was started for."""
+    args = parse(sys.argv[1:])
+    cache.configure(enabled=not args.no_cache)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(200_000)  # importing JAX makes a great many objects, and no garbage
+    status = _run(args)
+    if status == Exit.PIPE_CLOSED:  # or Python would complain as it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # nor need they be searched at exit
+    sys.exit(status)
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = importlib.import_module(f"jaxsvm.cli.{args.module}").run(args)
+        sys.stdout.flush()
+        return int(status or Exit.OK)
+    except BrokenPipeError:
+        return Exit.PIPE_CLOSED
+    except KeyboardInterrupt:
+        say("interrupted")
+        return Exit.INTERRUPTED
+    except OSError as error:
+        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except MemoryError as error:
+        say(f"error: out of memory. {error}")
+    except (ValueError, ModuleNotFoundError) as error:
+        say(f"error: {error}")
+    return Exit.ERROR
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"warning: {message}")

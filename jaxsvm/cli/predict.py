@@ -1,0 +1,78 @@
+"""`jaxsvm predict`."""
+
+import argparse
+import csv
+import io
+import sys
+from typing import Any
+
+import numpy as np
+
+from jaxsvm.cli.inputs import load_model, read_rows
+from jaxsvm.cli.messages import say
+from jaxsvm.cli.paths import check_output
+from jaxsvm.cli.summary import describe_score
+from jaxsvm.files.atomic import replacing
+from jaxsvm.files.unseen import absorb_unseen
+from jaxsvm.model import CLASSIFIERS, Model
+from jaxsvm.scoring import decision_function, predict, predict_proba
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output:
+        check_output(args.output, args.model, args.data)
+    model = load_model(args.model)
+    if args.probabilities and model.calibration is None:
+        raise ValueError(
+            f"{args.model} has no probabilities; train a classifier with --probability"
+        )
+    X, y = read_rows(model, args)
+    if X.shape[1] > model.n_features:
+        say(
+            f"note: {args.data} has {X.shape[1]:,} features and the model {model.n_features:,}; "
+            "the rest count as 0 in the training data"
+        )
+    model, X = absorb_unseen(model, X)
+    predictions = predict(model, X)
+
+    if args.scores or args.probabilities or args.csv or str(args.output).lower().endswith(".csv"):
+        text = _table(model, X, predictions, args)
+    else:
+        text = "".join(f"{value}\n" for value in predictions.tolist())
+    if args.output:
+        with replacing(args.output) as file:
+            file.write(text.encode())
+    else:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    if y is not None:
+        _report_score(model, predictions, y)
+
+
+def _table(model: Model, X: Any, predictions: np.ndarray, args: argparse.Namespace) -> str:
+    names, columns = ["prediction"], [list(map(_as_text, predictions.tolist()))]
+    if args.scores:
+        names += [f"score {label}" for label in model.classes] if model.multiclass else ["score"]
+        columns += np.atleast_2d(decision_function(model, X).T).tolist()
+    if args.probabilities:
+        names += [f"probability {label}" for label in model.classes]
+        columns += predict_proba(model, X).T.tolist()
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([names, *zip(*columns, strict=True)])
+    return table.getvalue()
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+
+def _report_score(model: Model, predictions: np.ndarray, y: np.ndarray) -> None:
+    if model.task in CLASSIFIERS and (unknown := y[~np.isin(y, model.classes)]).size:
+        say(
+            f"warning: labels that the model does not know, such as {unknown[0].item()!r}, "
+            f"count as errors ({len(unknown):,} of {len(y):,})"
+        )
+    print(describe_score(model.task, predictions, y), file=sys.stderr)

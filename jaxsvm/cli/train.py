@@ -1,0 +1,181 @@
+"""`jaxsvm train`."""
+
+import argparse
+import shlex
+import time
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+import jaxsvm
+from jaxsvm import kernels
+from jaxsvm.cli.arguments import KERNELS, TASKS
+from jaxsvm.cli.messages import Exit, say, show
+from jaxsvm.cli.paths import check_output
+from jaxsvm.cli.scaling import range_ratio, scale_rows
+from jaxsvm.cli.search import search
+from jaxsvm.cli.summary import describe_kernel, describe_score, equations
+from jaxsvm.files.cells import parse_labels, type_of_labels
+from jaxsvm.files.data import Dataset, read_data
+from jaxsvm.fitting import warn_instead
+from jaxsvm.model import Model
+from jaxsvm.status import FitInterrupted, Status
+
+_WIDELY_DIFFERENT = 50
+_MANY_CLASSES = 50
+
+
+def run(args: argparse.Namespace) -> Exit:
+    began = time.monotonic()
+    check_output(args.output, args.data)
+    if args.heat_map:
+        check_output(args.heat_map, args.data)
+    data = _read(args)
+    X, shift, scale = scale_rows(data.X) if args.scale else (data.X, None, None)
+    if not args.scale and (ratio := range_ratio(X)) > _WIDELY_DIFFERENT:
+        say(f"note: the features' ranges differ by a factor of {ratio:,.0f}; consider --scale")
+
+    task = (args.task or "svc").replace("-", "_")
+    kind = getattr(kernels, "RBF" if args.kernel == "rbf" else args.kernel.title())
+    kernel = kind(**_given(args, KERNELS[args.kernel]))
+    settings = _settings(args, data)
+    start = _earlier_model(args.resume, task, data) if args.resume else None
+
+    def time_left() -> float | None:
+        return args.time_limit and max(0, began + args.time_limit - time.monotonic())
+
+    search_was_cut = False
+    if args.tune or args.cv:
+        grid = search(args, task, kernel, X, data.y, time_limit=time_left(), **settings)
+        kernel, search_was_cut = grid.best_kernel, time_left() == 0
+        settings |= {"C": grid.best_C} if task != "nu_svc" else {}
+    rows = (X,) if task == "one_class" else (X, data.y)
+    model, ending = _fit(task, kernel, *rows, warm_start=start, time_limit=time_left(), **settings)
+    ending = ending or (Status.TIME_LIMIT if search_was_cut else ending)
+    model = model.replace(
+        shift=shift, scale=scale, layout=data.layout, feature_names=data.layout.feature_names
+    )
+    # An unfinished model never takes the place of a good one.
+    path = f"{args.output}.unfinished" if ending else args.output
+    jaxsvm.save(model, path)
+
+    _report(model, data, settings, ending)
+    show("time", f"{time.monotonic() - began:.2f} s")
+    show("saved", path)
+    if not ending:
+        return Exit.OK
+    say(f"error: {_advice(ending, path)}")
+    return Exit.INTERRUPTED if ending == Status.INTERRUPTED else Exit.NOT_CONVERGED
+
+
+def _read(args: argparse.Namespace) -> Dataset:
+    is_regression = args.task in ("svr", "nu-svr")
+    data = read_data(
+        args.data,
+        args.label,
+        labelled=args.task != "one-class" or args.label is not None,
+        label_type="number" if is_regression else args.label_type,
+        header=args.header,
+        decimal=args.decimal,
+    )
+    X, y, layout = data
+    if y is None:
+        label = "none"
+    elif layout.index_base is not None:
+        label = "the start of each line"
+    else:
+        name = f" ({layout.label_name!r})" if layout.label_name else ""
+        label = f"column {(layout.label_position or 0) + 1}{name}"
+    if y is not None and not is_regression and args.task != "one-class":
+        count = len(np.unique(y))
+        measured = y.dtype.kind == "f" or (
+            y.dtype.kind == "i" and count > max(_MANY_CLASSES, len(y) / 10)
+        )
+        if args.task is None and count > 2 and measured:
+            raise ValueError(
+                f"the labels, from {label}, are {count:,} different numbers; give --task svr for a "
+                "quantity, --task svc for classes, or another column with --label"
+            )
+        label += f", {count:,} class{'es' * (count > 1)}"
+    show("data", f"{X.shape[0]:,} rows, {X.shape[1]:,} feature{'s' * (X.shape[1] > 1)}")
+    show("label", label)
+    return data
+
+
+def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """The options that the user set. The library has the defaults of the others."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _settings(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
+    settings = _given(args, (*TASKS[args.task or "svc"], "tol", "max_iter", "progress"))
+    settings["memory_budget"] = args.memory * 2**20
+    if args.class_weight:
+        settings["class_weight"] = _class_weight(args.class_weight, data)
+    if args.probability:
+        settings["seed"] = args.seed
+    return settings
+
+
+def _class_weight(items: list[str], data: Dataset) -> dict[Any, float] | str:
+    if items == ["balanced"]:
+        return "balanced"
+    weights = {}
+    for item in items:
+        label, _, weight = unicodedata.normalize("NFC", item).rpartition("=")
+        try:
+            key = parse_labels([label], type_of_labels(data.y), ".", str).item()
+            weights[key] = float(weight)
+        except ValueError:
+            raise ValueError(
+                f"--class-weight takes LABEL=WEIGHT, or balanced alone, not {item!r}"
+            ) from None
+    return weights
+
+
+def _earlier_model(path: str, task: str, data: Dataset) -> Model:
+    model = jaxsvm.load(path)
+    if model.task != task or model.n_features != data.layout.width:
+        raise ValueError(f"{path} is a model of another task or of other data")
+    return model
+
+
+def _fit(task: str, *given: Any, **settings: Any) -> tuple[Model, Status]:
+    """The model, finished or not, and why the fit ended."""
+    endings: list[Status] = []
+    # The inner fits of --probability can fail when the model's own did not.
+    token = warn_instead.set(lambda status, _: endings.append(status))
+    try:
+        model = getattr(jaxsvm, f"fit_{task}")(*given, **settings)
+    except FitInterrupted as interruption:
+        return interruption.model, Status.INTERRUPTED
+    finally:
+        warn_instead.reset(token)
+    return model, model.info.status or next(iter(endings), Status.CONVERGED)
+
+
+def _report(model: Any, data: Dataset, settings: dict[str, Any], ending: Status) -> None:
+    chosen = (
+        f", {name}={settings[name]:.6g}" for name in ("C", "nu", "epsilon") if name in settings
+    )
+    show(
+        "model", f"{model.task.replace('_', '-')}, {describe_kernel(model.kernel)}{''.join(chosen)}"
+    )
+    violation = np.max(model.info.kkt_violation)
+    detail = f", KKT violation {violation:.2g}" if np.isfinite(violation) else ""
+    state = ending.name.lower().replace("_", " ")
+    state = f"not converged ({state})" if ending else state
+    show("status", f"{state}, {np.sum(model.info.iterations):,} iterations{detail}")
+    show("support vectors", f"{len(model.dual_coef):,}")
+    if ending in (Status.INTERRUPTED, Status.TIME_LIMIT):
+        return  # scoring takes time that the user has refused
+    show("training score", describe_score(model.task, jaxsvm.predict(model, data.X), data.y))
+    if isinstance(model.kernel, kernels.Linear):
+        for equation in equations(model, data.X):
+            show("hyperplane", equation)
+
+
+def _advice(ending: Status, path: str) -> str:
+    cause, resumable, _ = ending.message.partition("Pass the model as warm_start")
+    return cause + f"To go on, add --resume {shlex.quote(path)}" * bool(resumable)

@@ -1,0 +1,274 @@
+"""Pictures of models and of searches. Each function draws on `ax`, or a new one, and returns it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from jaxsvm.extras import require
+from jaxsvm.kernels import Precomputed
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.scoring import binary_scores, decision_function, predict, predict_proba
+from jaxsvm.validation import Checks, as_rows, as_vector, is_scipy
+from jaxsvm.voting import opponents
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from jaxsvm.selection import GridScores
+
+__all__ = ["plot_model", "plot_search"]
+
+matplotlib = require("matplotlib", "plot")
+
+Fill = Literal["score", "probability", "class", "none"]
+
+MAX_CLASSES = 100
+_MAX_RESOLUTION = 2000
+_MARKERS = "os^Dv<>Ph"
+_INK = "#222222"
+_PALE = ["#8fbbe0", "#ffffff", "#eda198"]  # light enough for the points to stand out
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label may hold $ or \
+
+
+def plot_model(
+    model: Model,
+    X: Any = None,
+    y: Any = None,
+    *,
+    ax: Axes | None = None,
+    fill: Fill | None = None,
+    resolution: int = 250,
+    legend: bool = True,
+) -> Axes:
+    """Draw a model of two features: points, boundary, margins and ringed support vectors.
+
+    Args:
+        X, y: Points to show, in the data's own units. By default, the support vectors.
+        fill: What shades the plane. By default the class if there are several, or else the score.
+        resolution: The number of grid points along each axis.
+        legend: False leaves out the legend and the colour bar.
+    """
+    fill = fill or ("class" if model.multiclass else "score")
+    _check(model, fill, resolution)
+    vectors = _support_vectors(model)
+    X = vectors if X is None else _dense(X)
+    if X.shape[1] != 2 or len(X) + len(vectors) == 0:
+        raise ValueError(f"X must have some rows and 2 columns, but has shape {X.shape}.")
+    Checks().finite_rows(X)
+    y = None if y is None else as_vector(np.asarray(y), "y", len(X))
+    mesh = np.meshgrid(*(_axis(values, resolution) for values in np.vstack([X, vectors]).T))
+    grid = np.stack(mesh, -1).reshape(-1, 2)
+    ax = ax or _new_axes()
+
+    shading = _shade(ax, model, mesh, grid, fill)
+    entries = _draw_points(ax, model, X, y, shading)
+    if model.task not in REGRESSORS:
+        entries += _draw_lines(ax, model, mesh, grid)
+    size = 3 * _marker_area(len(X))
+    rings = ax.scatter(*vectors.T, s=size, facecolors="none", edgecolors=_INK, linewidths=size / 90)
+    rings.set(gid="support vectors", zorder=4)
+    entries.append((rings, "support vector"))
+
+    names = model.feature_names or ("feature 1", "feature 2")
+    ax.set(xlim=mesh[0][0, [0, -1]], ylim=mesh[1][[0, -1], 0])
+    ax.set_xlabel(names[0], **_AS_TEXT)
+    ax.set_ylabel(names[1], **_AS_TEXT)
+    if legend:
+        _draw_legend(ax, entries)
+    if legend and shading is not None:
+        ax.figure.colorbar(shading, ax=ax).set_label(_fill_name(model, fill), **_AS_TEXT)
+    return ax
+
+
+def plot_search(grid: GridScores, *, ax: Axes | None = None, name: str = "mean score") -> Axes:
+    """Draw the heat map of a `grid_search` over C and gamma, and frame the best cell."""
+    from matplotlib.patches import Rectangle
+
+    scores = grid.mean.T
+    row = grid.Cs.index(grid.best_C)
+    column = [kernel is grid.best_kernel for kernel in grid.kernels].index(True)
+    ax = ax or _new_axes()
+    # The colours are spent on the better scores, which are the ones to tell apart.
+    floor = np.nanquantile(scores, 0.25)
+    floor = floor if floor < grid.best_score else np.nanmin(scores)
+    image = ax.imshow(scores, origin="lower", aspect="auto", cmap="viridis", vmin=floor)
+    ticks = [_short(getattr(kernel, "gamma", None)) for kernel in grid.kernels]
+    by_gamma = "" not in ticks and len(set(ticks)) == len(ticks)
+    ticks = ticks if by_gamma else [f"{i}: {type(k).__name__}" for i, k in enumerate(grid.kernels)]
+    ax.set_xticks(range(len(ticks)), ticks, rotation=90 * (len(ticks) > 8))
+    ax.set_yticks(range(len(grid.Cs)), [_short(C) for C in grid.Cs])
+    ax.set(xlabel="gamma" if by_gamma else "kernel", ylabel="C")
+    if max(scores.shape) <= 12:
+        for (i, j), score in np.ndenumerate(scores):
+            colour = "white" if image.norm(score) < 0.6 else "black"
+            ax.text(j, i, f"{score:.3f}", ha="center", va="center", color=colour, size=8)
+    corner = (column - 0.5, row - 0.5)
+    ax.add_patch(Rectangle(corner, 1, 1, fill=False, color="crimson", linewidth=2, clip_on=False))
+    ax.figure.colorbar(image, ax=ax, extend="min").set_label(name, **_AS_TEXT)
+    return ax
+
+
+def _check(model: Model, fill: str, resolution: int) -> None:
+    if isinstance(model.kernel, Precomputed):
+        raise ValueError("A model with a precomputed kernel has no plane to draw.")
+    if model.n_features != 2:
+        raise ValueError(f"A plot needs 2 features, but the model has {model.n_features}.")
+    if model.multiclass and len(model.classes) > MAX_CLASSES:
+        raise ValueError(f"A plot shows up to {MAX_CLASSES} classes, not {len(model.classes)}.")
+    fills = ["none"] + ["score"] * (not model.multiclass) + ["class"] * (model.task in CLASSIFIERS)
+    fills += ["probability"] * (model.calibration is not None)
+    if fill not in fills:
+        hint = " Fit it with probabilities." * (fill == "probability")
+        raise ValueError(f"For this model, fill must be one of {fills}, not {fill!r}.{hint}")
+    if not 2 <= resolution <= _MAX_RESOLUTION:
+        raise ValueError(f"resolution must be from 2 to {_MAX_RESOLUTION}, but is {resolution}.")
+
+
+def _new_axes() -> Axes:
+    return require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+
+
+def _dense(X: Any) -> np.ndarray:
+    X = as_rows(X)
+    return np.asarray(X.toarray() if is_scipy(X) else X, float)
+
+
+def _support_vectors(model: Model) -> np.ndarray:
+    """In the data's own units. A fit under a transform also keeps rows that play no part."""
+    coef = np.asarray(model.dual_coef)
+    vectors = _dense(model.support_vectors)[coef.any(1) if model.multiclass else coef != 0]
+    vectors = vectors if model.scale is None else vectors * np.asarray(model.scale)
+    return vectors if model.shift is None else vectors + np.asarray(model.shift)
+
+
+def _axis(values: np.ndarray, resolution: int) -> np.ndarray:
+    border = 0.1 * (np.ptp(values) or max(abs(values[0]), 10))
+    return np.linspace(values.min() - border, values.max() + border, resolution)
+
+
+def _colours(count: int) -> np.ndarray:
+    if count == 2:
+        return matplotlib.colors.to_rgba_array(["#2166ac", "#b2182b"])
+    if count <= 10:
+        return matplotlib.colormaps["tab10"](np.arange(count))
+    return matplotlib.colormaps["turbo"](np.linspace(0, 1, count))
+
+
+def _marker_area(count: int) -> float:
+    return float(np.clip(9000 / max(count, 1), 4, 28))
+
+
+def _short(value: Any) -> str:
+    if value is None or np.ndim(value):
+        return ""
+    return value if isinstance(value, str) else f"{float(f'{value:.3g}'):g}"
+
+
+def _fill_name(model: Model, fill: Fill) -> str:
+    if fill == "probability":
+        return f"probability of {model.classes[1]}"
+    return "prediction" if model.task in REGRESSORS else "score"
+
+
+def _shade(ax: Axes, model: Model, mesh: Any, grid: np.ndarray, fill: Fill) -> Any:
+    """Fill the plane, and return what a colour bar should describe, if anything."""
+    if fill == "none":
+        return None
+    if fill == "class" or model.multiclass:
+        colours = _colours(len(model.classes))
+        if fill == "class":
+            image = colours[np.searchsorted(model.classes, predict(model, grid))]
+            image[:, 3] = 0.2
+        else:
+            chances = predict_proba(model, grid)
+            image = colours[chances.argmax(1)]
+            image[:, 3] = 0.55 * np.maximum(chances.max(1) - 1 / len(colours), 0)
+        extent = (mesh[0].min(), mesh[0].max(), mesh[1].min(), mesh[1].max())
+        ax.imshow(image.reshape(*mesh[0].shape, 4), origin="lower", extent=extent, aspect="auto")
+        return None
+
+    style: dict[str, Any] = {"cmap": matplotlib.colors.LinearSegmentedColormap.from_list("", _PALE)}
+    if fill == "probability":
+        values, style["levels"] = predict_proba(model, grid)[:, 1], np.linspace(0, 1, 11)
+    elif model.task in REGRESSORS:
+        values, style = predict(model, grid), {"cmap": "viridis", "levels": 14}
+    else:
+        # Far from the boundary a score can be huge, and would wash out what happens near it.
+        values = decision_function(model, grid)
+        reach = min(np.abs(values).max(), 4 if model.task in CLASSIFIERS else np.inf) or 1
+        levels = matplotlib.ticker.MaxNLocator(16, symmetric=True).tick_values(-reach, reach)
+        style |= {"levels": levels, "extend": "both"}
+    return ax.contourf(*mesh, values.reshape(mesh[0].shape), **style)
+
+
+def _draw_points(ax: Axes, model: Model, X: np.ndarray, y: Any, shading: Any) -> list:
+    size = _marker_area(len(X))
+    style: dict[str, Any] = {"s": size, "edgecolors": "white", "linewidths": size / 60, "zorder": 3}
+    if y is None or model.task == "one_class":
+        ax.scatter(*X.T, color="#555555", **style)
+        return []
+    if model.task in REGRESSORS:
+        ax.scatter(*X.T, c=y, cmap="viridis", norm=getattr(shading, "norm", None), **style)
+        return []
+    entries, known = [], np.zeros(len(X), bool)
+    for index, colour in enumerate(_colours(len(model.classes))):
+        own, marker = y == model.classes[index], _MARKERS[index % len(_MARKERS)]
+        points = ax.scatter(*X[own].T, color=colour, marker=marker, **style)
+        entries.append((points, str(model.classes[index])))
+        known |= own
+    if not known.all():
+        entries.append((ax.scatter(*X[~known].T, color=_INK, marker="X", **style), "other label"))
+    return entries
+
+
+def _draw_lines(ax: Axes, model: Model, mesh: Any, grid: np.ndarray) -> list:
+    """Lines are contours, not graphs over the first axis, so they can be vertical or closed."""
+    from matplotlib.lines import Line2D
+
+    scores = binary_scores(model, grid)
+    leads = margins = np.stack([scores, -scores], 1) if model.multiclass is None else scores
+    if model.multiclass == "ovo":  # a class's margin is where its closest duel is won by 1
+        pairs, sides = opponents(len(model.classes))
+        duels = (scores[:, pair] * side for pair, side in zip(pairs, sides, strict=True))
+        margins = np.stack([duel.min(1) for duel in duels], 1)
+    if model.calibration is not None:
+        leads = predict_proba(model, grid)
+    elif model.multiclass == "ovo":
+        # Votes jump. Where a class wins every duel, its closest one gives the same line smoothly.
+        winner = decision_function(model, grid).argmax(1)
+        leads = np.abs(margins) * np.where(winner[:, None] == np.arange(margins.shape[1]), 1, -1)
+    if model.calibration is not None or model.multiclass == "ovr":
+        second, best = np.sort(leads, 1)[:, -2:].T
+        leads = leads - np.where(leads == best[:, None], second[:, None], best[:, None])
+
+    lines = [("boundary", leads if model.multiclass else leads[:, :1], 0, "solid", 1.6)]
+    lines += [("margin", margins, 1, "dashed", 0.9)] * (model.task in CLASSIFIERS)
+    entries = []
+    for name, fields, level, dashes, width in lines:
+        for field in fields.T:
+            if field.min() < level < field.max():
+                heights = field.reshape(mesh[0].shape)
+                style = {"colors": _INK, "linestyles": dashes, "linewidths": width}
+                ax.contour(*mesh, heights, [level], **style).set_gid(name)
+        entries.append((Line2D([], [], color=_INK, linestyle=dashes, linewidth=width), name))
+    return entries
+
+
+def _draw_legend(ax: Axes, entries: list) -> None:
+    handles, labels = zip(*entries, strict=True)
+    # Labels go in afterwards: given here, one that starts with _ could be left out.
+    legend = ax.legend(
+        handles,
+        ["?"] * len(labels),
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=len(labels) if sum(len(label) + 6 for label in labels) < 82 else 4,
+        frameon=False,
+        fontsize="small",
+        columnspacing=1.0,
+        handletextpad=0.3,
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, **_AS_TEXT)
