@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-from sklearn.datasets import load_svmlight_file
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
 
 BINARY = ("spam", "adult", "magic", "magic-C100", "shuttle", "shirts")
 FAMILY = ("letter", "fashion-10k", "housing", "magic-nu", "magic-one-class")
 GENERATED = ("generated-narrow", "generated-wide")
+ESTIMATORS = {"housing": "SVR", "magic-nu": "NuSVC", "magic-one-class": "OneClassSVM"}
 
 
 @dataclass
@@ -31,6 +30,8 @@ def split(X: np.ndarray, y: np.ndarray, rows: int, **settings: object) -> Case:
 
 
 def table(folder: Path, name: str, rows: int, relabel=lambda y: y, **settings: object) -> Case:
+    import pandas as pd
+
     frame = pd.read_csv(folder / f"{name}.csv.gz")
     X, y = frame.iloc[:, :-1].to_numpy(float), np.array(frame.iloc[:, -1].tolist())
     y = relabel(y)
@@ -55,11 +56,45 @@ def generated(rows: int, features: int, seed: int = 0) -> tuple[np.ndarray, np.n
     return X, (np.sin(2 * a) + b * c + 0.3 * rng.normal(size=rows) > 0).astype(int)
 
 
+def text_like(rows: int, words: int = 100_000) -> Case:
+    """tf-idf rows of 0.1% density, with Zipf's word frequencies and uneven lengths."""
+    from scipy.sparse import csr_matrix
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    rng, total = np.random.default_rng(0), rows + rows // 10
+    lengths = np.ceil(rng.lognormal(4.55, 0.7, total)).astype(int)
+    frequency = 1 / (np.arange(words) + 5.0)
+    columns = rng.choice(words, lengths.sum(), p=frequency / frequency.sum())
+    places = np.repeat(np.arange(total), lengths), columns
+    X = TfidfTransformer().fit_transform(
+        csr_matrix((np.ones(len(columns)), places), (total, words))
+    )
+    score = X @ (rng.normal(size=words) * frequency**0.5)
+    y = (score + 0.3 * score.std() * rng.normal(size=total) > np.median(score)).astype(int)
+    return Case(X[:rows], y[:rows], X[rows:], y[rows:])
+
+
+def first_rows(folder: Path | None, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of magic or, without the data, generated ones of its width."""
+    if folder is None:
+        return generated(rows, 10)
+    case = load("magic", folder)
+    return np.vstack([case.X, case.X_test])[:rows], np.append(case.y, case.y_test)[:rows]
+
+
 def load(name: str, folder: Path) -> Case:
+    case = _load(name, folder)
+    case.estimator = ESTIMATORS.get(name, "SVC")
+    return case
+
+
+def _load(name: str, folder: Path) -> Case:
     match name:
         case "spam":
             return table(folder, name, 3600)
         case "adult":
+            from sklearn.datasets import load_svmlight_file
+
             (X, y), (X_test, y_test) = (
                 load_svmlight_file(folder / f"adult.{part}.libsvm.gz", n_features=123)
                 for part in ("train", "test")
@@ -70,15 +105,15 @@ def load(name: str, folder: Path) -> Case:
         case "magic-C100":
             return table(folder, "magic", 15000, params={"C": 100.0})
         case "magic-nu":
-            return table(folder, "magic", 15000, estimator="NuSVC", params={"nu": 0.35})
+            return table(folder, "magic", 15000, params={"nu": 0.35})
         case "magic-one-class":
-            return table(folder, "magic", 15000, estimator="OneClassSVM", params={"nu": 0.1})
+            return table(folder, "magic", 15000, params={"nu": 0.1})
         case "shuttle":
             return table(folder, name, 43500, lambda y: y == "Rad.Flow")
         case "letter":
             return table(folder, name, 16000, params={"C": 10.0})
         case "housing":
-            return table(folder, name, 16000, lambda y: y / 100_000, estimator="SVR")
+            return table(folder, name, 16000, lambda y: y / 100_000)
         case "shirts":
             X, y = fashion()
             keep = (y == 0) | (y == 6)
@@ -86,6 +121,10 @@ def load(name: str, folder: Path) -> Case:
         case "fashion-10k":
             X, y = fashion()
             return split(X[:15000] / 255, y[:15000], 10000, params={"C": 10.0})
+        case "text":
+            return text_like(20_000)
+        case "text-small":
+            return text_like(3000)
         case "generated-narrow":
             return split(*generated(25000, 8), 20000)
         case "generated-wide":

@@ -16,6 +16,7 @@ _MODULES = {
     "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class"),
     "gram_matrix": ("gram",),
     "model": ("Model",),
+    "nystroem": ("fit_nystroem",),
     "scoring": ("binary_scores", "decision_function", "predict", "predict_proba"),
     "selection": ("GridScores", "grid_search"),
     "status": ("ConvergenceWarning", "FitInfo", "FitInterrupted", "Status"),

@@ -23,7 +23,7 @@ def is_traced(*trees: Any) -> bool:
 
 def under_transform(*trees: Any) -> bool:
     """Whether JAX operations on these values would be traced: inside `jit`, constants are too."""
-    return is_traced(*trees, jax.device_put(False))
+    return is_traced(*trees, lax.stop_gradient(0.0))
 
 
 def namespace(*trees: Any) -> Any:
@@ -144,7 +144,8 @@ def lots(count: int, seed: Array) -> Array:
 def top(priority: Array, count: int) -> tuple[Array, Array]:
     """The `count` highest priorities along the last axis, to float32, and their indices."""
     # Without float32 and the barrier, XLA may sort the whole array instead.
-    return lax.optimization_barrier(lax.top_k(priority.astype(jnp.float32), count))
+    values, index = lax.top_k(priority.astype(jnp.float32), count)
+    return lax.optimization_barrier(values), index
 
 
 def first_in_tiles(values: Array, width: int) -> tuple[Array, Array, Array]:

@@ -29,8 +29,8 @@ class Expansion(PyTree):
     count: Any
     tile_class: Any
 
-    def scores(self, X: Any, n_rows: Any = None) -> Array:
-        """The scores of every binary problem, for the first `n_rows` rows at least."""
+    def scores(self, X: Any) -> Array:
+        """The scores of every binary problem."""
         height, width = tile_shape(X, len(self.coef), self.origin is None)
         segments = None
         if self.tile_class is not None:
@@ -43,7 +43,7 @@ class Expansion(PyTree):
             self.origin,
             self.coef,
             (height, width),
-            (n_rows, self.count),
+            (None, self.count),
             segments,
         )
         if segments:

@@ -17,7 +17,6 @@ from jaxsvm.formulations import Formulation, NuSVC
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import Model, support_vectors_of
 from jaxsvm.multiclass import Split
-from jaxsvm.precision import float64
 from jaxsvm.solver import derivative
 from jaxsvm.solver.host import Solver
 from jaxsvm.solver.monitor import Monitor
@@ -84,13 +83,12 @@ def read(formulation: Formulation, qp: QP, solution: Solution) -> Fitted:
 def solvers_for(training: Training, split: Split, options: Options) -> tuple[Any, list, bool]:
     """A function that gives each problem's solver, each problem's rows, and whether to use threads."""
     kernel, X = training.solver_input()
-    with float64():
-        whole = Solver(jax.device_put(kernel), X, options.memory_budget)
+    whole = Solver(kernel, X, options.memory_budget, options.mesh)
     rows = split.rows(training.y)
     if rows is None:  # the problems share one cache, and take turns
         return lambda _: whole, [slice(None)] * split.n_problems, False
     most, memory = max(map(len, rows)), options.memory_budget / min(os.cpu_count() or 1, 8)
-    return lambda index: whole.subset(rows[index], most, memory), rows, True
+    return lambda index: whole.subset(rows[index], most, memory), rows, options.mesh is None
 
 
 def check_problems(formulation: Formulation, training: Training, split: Split) -> None:

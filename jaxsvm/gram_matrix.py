@@ -33,7 +33,8 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     checks.kernel(kernel, X.shape[1])
     if isinstance(kernel, Precomputed):
         raise TypeError("With Precomputed(), X is the Gram matrix already.")
-    _refuse_if_too_large(X.shape[0], Z.shape[0])
+    advice = "fit_svc and decision_function never form it: give them the kernel and the rows."
+    refuse_if_too_large(X.shape[0], Z.shape[0], advice)
     checks.finite_rows(X)
     kernel = adapt_kernel(kernel, Z, checks.finite_rows(Z, "Z"))
     traced = under_transform(kernel, X, Z)
@@ -43,15 +44,15 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     return _in_tiles(kernel, X, Z, symmetric)
 
 
-def _refuse_if_too_large(rows: int, columns: int) -> None:
+def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:
+    """Raise MemoryError unless a float64 block of kernel values of this size can fit."""
     limit = MAX_BYTES
     if hasattr(os, "sysconf"):
         limit = min(limit, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     if 8 * rows * columns > limit:
         raise MemoryError(
             f"A Gram matrix of {rows:,} × {columns:,} takes {8 * rows * columns / 2**30:,.0f} GiB, "
-            f"and the limit here is {limit / 2**30:.0f} GiB. fit_svc and decision_function never "
-            "form it: give them the kernel and the rows."
+            f"and the limit here is {limit / 2**30:.0f} GiB. {advice}"
         )
 
 

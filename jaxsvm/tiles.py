@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsvm.arrays import ambient_float, is_traced, namespace, take
@@ -12,16 +13,15 @@ from jaxsvm.kernels import Features, Kernel
 from jaxsvm.sparse import SparseRows
 
 _ORIGIN_SAMPLE = 15
-_TILE_ENTRIES = 1 << 17  # half a megabyte in float32: a tile stays in a core's cache
+_TILE_ENTRIES = 1 << 18  # few enough to stay in cache, and enough to share among cores
 
 
-def origin_of(Z: Any, *others: Any, count: Any = None) -> Any:
-    """A point near Z's first `count` rows that outliers do not move. Sparse rows cannot shift."""
+def origin_of(Z: Any, *others: Any) -> Any:
+    """A point near Z's rows that outliers do not move. Sparse rows cannot shift."""
     if any(isinstance(rows, SparseRows) for rows in (Z, *others)) or len(Z) == 0:
         return None
-    xp = namespace(Z, count)
-    count = len(Z) if count is None else count
-    sample = xp.asarray(Z)[xp.arange(_ORIGIN_SAMPLE) * count // _ORIGIN_SAMPLE]
+    xp = namespace(Z)
+    sample = Z[np.arange(_ORIGIN_SAMPLE) * len(Z) // _ORIGIN_SAMPLE]
     if xp is jnp:
         sample = lax.stop_gradient(sample)
     return xp.sort(sample, axis=0)[_ORIGIN_SAMPLE // 2]
@@ -54,9 +54,9 @@ def weighted_sum(block: Array, weights: Array) -> Array:
 def tile_shape(X: Any, columns: int, sparse: bool) -> tuple[int, int]:
     """How many rows of X, and how many of the columns, go in a tile."""
     # Each sparse product has a large fixed cost.
-    height, entries = (8192, 16 * _TILE_ENTRIES) if sparse else (512, _TILE_ENTRIES)
+    height, entries = (8192, 8 * _TILE_ENTRIES) if sparse else (2048, _TILE_ENTRIES)
     height = min(len(X), height)
-    return height, min(columns, entries // height, 1024)
+    return height, min(columns, 1 << (entries // height).bit_length() - 1, 1024)
 
 
 def kernel_sums(

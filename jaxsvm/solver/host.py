@@ -3,19 +3,18 @@
 import copy
 import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
-from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.arrays import bucket, take
+from jaxsvm.kernels import Kernel, Linear, Lookup
 from jaxsvm.precision import float64
-from jaxsvm.solver import certify, linear, newton, planning, small, steps
-from jaxsvm.solver.cache import Cache, empty
+from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.monitor import Monitor
+from jaxsvm.solver.placement import OneDevice, OnMesh
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State, Tally
@@ -25,51 +24,36 @@ from jaxsvm.tiles import origin_of
 _SECONDS_PER_CALL = 0.25  # how long Ctrl-C and the progress bar may have to wait
 
 
-@functools.cache
-def _jit(function: Callable, donate: tuple[int, ...] = (), **static: Any) -> Callable:
-    return jax.jit(functools.partial(function, **static), donate_argnums=donate)
-
-
-def _advance(problem: Problem, state: State, cache: Cache | None, budget: Any) -> State:
-    # The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C.
-    return steps.advance(problem, state._replace(cache=cache), budget)
-
-
-def _subset(geometry: Geometry, rows: Any, count: Any) -> Geometry:
-    return geometry.replace(rows=rows, count=count, working=take(geometry.working, rows))
-
-
 class Solver:
     """Solves any number of QPs on the same rows, which share prepared features and cached rows."""
 
-    def __init__(self, kernel: Kernel, X: Any, memory: float, padded: Any = None) -> None:
-        """`padded` is X on the device, filled to a bucket, if the caller has it already."""
-        self.kernel, self.X, self.memory, self._padded = kernel, X, memory, padded
-        self.count, self.size = X.shape[0], bucket(X.shape[0])
+    def __init__(self, kernel: Kernel, X: Any, memory: float, mesh: Any = None) -> None:
+        self.X, self.memory, self.count = X, memory, len(X)
+        self.place: OneDevice | OnMesh
+        if mesh is None or len(X) <= small.MAX_ROWS:
+            self.kernel, self.place = kernel, OneDevice(len(X), bucket(len(X)))
+            if isinstance(kernel, Lookup):
+                with float64():
+                    self.kernel = Lookup(self.place.rows(self.place.scatter(kernel.matrix)))
+        elif isinstance(kernel, Lookup):
+            raise ValueError("A mesh needs rows: a precomputed Gram matrix cannot be sharded.")
+        else:
+            self.kernel, self.place = jax.tree.map(np.asarray, kernel), OnMesh.of(mesh, X)
         self._rows: np.ndarray | None = None
-        self._parent: Solver | None = None
-        self._cache: Cache | None = None
+        self._parent: tuple[Solver, Any] | None = None
+        self._cache: cache.Cache | None = None
 
     def subset(self, rows: np.ndarray, most: int, memory: float) -> "Solver":
         """A solver for some rows. Subsets with the same `most` rows share compiled code."""
         part = copy.copy(self)
-        vars(part).pop("geometry", None)
-        part.count, part.size, part.memory = len(rows), bucket(most), memory
-        part._rows, part._parent, part._cache = rows, self, None
+        for name in ("_geometry", "_padded"):
+            vars(part).pop(name, None)
+        place = OneDevice(self.count, 0) if most <= small.MAX_ROWS else self.place
+        with float64():
+            part.place, indices = place.subset(rows, most)
+        part.count, part.memory = len(rows), memory
+        part._rows, part._parent, part._cache = rows, (self, indices), None
         return part
-
-    @functools.cached_property
-    def geometry(self) -> Geometry:
-        count = np.int32(self.count)
-        if self._parent is None:
-            origin = origin_of(self.X)
-            origin = None if origin is None else origin.astype(float)
-            X = self._own_rows()
-            return self._run(steps.geometry_of, self.kernel, X, origin, count).replace(X=X)
-        rows = pad_rows(np.asarray(self._rows, np.int32), self.size)
-        whole = self._parent.geometry
-        # X passes around the compiled function, which would copy it.
-        return self._run(_subset, whole.replace(X=None), rows, count).replace(X=whole.X)
 
     def solve(
         self,
@@ -80,92 +64,111 @@ class Solver:
         known: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Solution:
         """Solve from `guess`. `known` is any vector c with its scores Kc, best near the guess."""
-        start = np.zeros_like(qp.target) if guess is None else guess
+        place, start = self.place, np.zeros_like(qp.target) if guess is None else guess
         if guess is not None or qp.total.any():
             start = feasible_point(qp, start)
-        start = pad_zeros(start, self.size)
-        qp = QP(*(pad_zeros(part, self.size) for part in qp[:4]), qp.total)
         with float64():
-            if self.size <= small.MAX_ROWS:
+            qp, start = QP(*map(place.scatter, qp[:4]), qp.total), place.scatter(start)
+            alone, stop = isinstance(place, OneDevice), None
+            if alone and place.size <= small.MAX_ROWS:
                 solution = self._solve_small(qp, goal, start)
-            elif isinstance(self.kernel, Linear):
-                solution = self._solve_linear(qp, goal, monitor)
+            elif alone and isinstance(self.kernel, Linear):
+                solution, stop = self._solve_linear(qp, goal, monitor)
             else:
-                both = np.zeros((2, self.count)) if known is None else np.stack(known)
-                start = (start, *pad_zeros(both, self.size), guess is not None)
-                solution = self._solve_large(qp, goal, start, monitor)
+                both = map(place.scatter, known or np.zeros((2, self.count)))
+                start = start, *both, guess is not None
+                solution, stop = self._solve_large(qp, goal, start, monitor)
+            coef, scores = place.collect(solution.coef), place.collect(solution.scores)
+            solution = jax.tree.map(place.read, solution._replace(coef=None, scores=None))
         monitor.solved()
-        solution = jax.tree.map(np.asarray, solution)
-        return solution._replace(
-            coef=solution.coef[:, : self.count], scores=solution.scores[: self.count]
-        )
+        info = solution.info
+        if stop and not info.converged:  # some scores may be stale, and so would these be
+            unknown = dict.fromkeys(["objective", "kkt_violation", "duality_gap"], np.nan)
+            info = info.replace(code=np.float64(stop), **unknown)
+        return solution._replace(coef=coef, scores=scores, info=info)
 
-    def _run(self, function: Callable, *args: Any, donate: tuple = (), **static: Any) -> Any:
-        return _jit(function, donate, **static)(*args)
+    @functools.cached_property
+    def _padded(self) -> Any:
+        whole = self._rows is None and hasattr(self.X, "dtype")
+        rows = np.arange(self.count) if self._rows is None else self._rows
+        return self.place.rows(self.X if whole or isinstance(self.place, OnMesh) else self.X[rows])
 
-    def _own_rows(self) -> Any:
-        if self._rows is not None:
-            return jax.device_put(pad_rows(self.X[self._rows], self.size))
-        if self._padded is None:
-            self._padded = jax.device_put(pad_rows(self.X, self.size))
-        return self._padded
+    @functools.cached_property
+    def _geometry(self) -> Geometry:
+        place = self.place
+        if self._parent is None:
+            given = self.kernel, self._padded, origin_of(self.X), place.counts()
+            geometry = place.run(steps.geometry_of, *given, team=place.team)
+            return geometry.replace(X=self._padded, kernel=self.kernel)
+        whole, indices = self._parent[0]._geometry, self._parent[1]
+        # X and the kernel pass around the compiled function, which would copy them.
+        part = place.run(_subset, whole.replace(X=None, kernel=None), indices, place.counts())
+        return part.replace(X=whole.X, kernel=whole.kernel)
 
     def _solve_small(self, qp: QP, goal: Goal, start: np.ndarray) -> Solution:
-        given = self.kernel, self._own_rows(), qp, goal
-        solution = jax.tree.map(np.asarray, self._run(steps.small_by_smo, *given, start))
+        given = self.kernel, self._padded, qp, goal
+        solution = jax.tree.map(np.asarray, self.place.run(steps.small_by_smo, *given, start))
         if small.needs_interior(solution, goal):
-            return self._run(steps.small_by_interior, *given, solution)
+            return self.place.run(steps.small_by_interior, *given, solution)
         return solution
 
-    def _solve_linear(self, qp: QP, goal: Goal, monitor: Monitor) -> Solution:
-        X, qp = self._own_rows(), jax.device_put(qp)
-        state, stop = self._run(linear.init, X, qp), None
+    def _solve_linear(self, qp: QP, goal: Goal, monitor: Monitor) -> tuple[Solution, Any]:
+        run, X, qp = self.place.run, self._padded, jax.device_put(qp)
+        state, stop = run(linear.init, X, qp), None
         features, state = state.features, state._replace(features=None)
-        pace = _Pace(max(1, 2e9 / (self.size * min(X.shape[1], 500) ** 2 + 1e3 * self.size)))
+        pace = _Pace(2e9 / (len(X) * (min(X.shape[1], 500) ** 2 + 1e3)))
         try:
             while not (state.done or int(state.iterations) >= goal.max_steps):
                 if stop := monitor.reason_to_stop():
                     break
-                state = self._run(_linear_advance, X, qp, goal, state, features, pace.next())
+                state = run(_linear_advance, X, qp, goal, state, features, pace.next())
                 monitor.report(float(state.violation), goal.aim)
         except KeyboardInterrupt:
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        solution = self._run(steps.linear_finish, X, qp, goal, state._replace(features=features))
-        return _stopped(solution, stop)
+        return run(steps.linear_finish, X, qp, goal, state._replace(features=features)), stop
 
-    def _solve_large(self, qp: QP, goal: Goal, start: tuple, monitor: Monitor) -> Solution:
-        limit = steps.newton_limit(self.memory)
-        slots = steps.cache_slots(self.kernel, self.X, self.size, self.size, self.memory)
-        geometry = self.geometry.replace(slots=slots)
+    def _solve_large(
+        self, qp: QP, goal: Goal, start: tuple, monitor: Monitor
+    ) -> tuple[Solution, Any]:
+        place, limit = self.place, steps.newton_limit(self.memory)
+        rows = place.size * place.team.size
+        slots = steps.cache_slots(self.kernel, self.X, rows, place.size, self.memory)
+        geometry = self._geometry.replace(slots=slots)
         problem = Problem(geometry, qp, goal, float(limit))
-        state = self._run(planning.init, problem, *start)
-        cache, self._cache, stop = self._cache, None, None
-        if slots and cache is None:
-            cache = self._run(empty, geometry)
+        state = place.run(planning.init, problem, *start)
+        stored, self._cache = self._cache, None
+        if slots and stored is None:
+            stored = place.run(cache.empty, geometry)
         pace = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50))
         try:
-            while not (stop := monitor.reason_to_stop()):
-                state = self._run(_advance, problem, state, cache, pace.next(), donate=(2,))
-                state, cache = state._replace(cache=None), state.cache
-                tally = Tally(*np.asarray(state.scalars))
+            while True:
+                budget, stop = place.agree(pace.next(), monitor.reason_to_stop() or 0)
+                if stop:
+                    break
+                advanced = place.run(_advance, problem, state, stored, budget, donate=(2,))
+                tally = Tally(*place.read(advanced.scalars))
+                state, stored = advanced._replace(cache=None), advanced.cache
                 if tally.phase == Phase.DONE:
                     break
                 monitor.report(tally.gap, goal.aim)
                 if tally.phase == Phase.RESTART:
                     problem = problem._replace(geometry=geometry.replace(precise=True))
-                    state, cache = self._run(planning.restart, state), None
+                    state, stored = place.run(planning.restart, state), None
                 elif tally.phase in steps.NEWTON:
                     wanted = min(tally.newton_size, limit, qp.target.size)
                     size = min(size for size in newton.SIZES if size >= wanted)
-                    state = self._run(steps.NEWTON[tally.phase], problem, state, size=size)
-            self._cache = cache
+                    state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
+            self._cache = stored
         except KeyboardInterrupt:
+            if isinstance(place, OnMesh) and place.mesh.is_multi_process:
+                raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        solution = self._run(certify.finish, problem, state)
-        if stop and np.any(state.pending):  # some scores are stale, and so would these be
-            unknown = dict.fromkeys(["objective", "kkt_violation", "duality_gap"], np.nan)
-            solution = solution._replace(info=solution.info.replace(**unknown))
-        return _stopped(solution, stop)
+        return place.run(certify.finish, problem, state), stop
+
+
+def _advance(problem: Problem, state: State, stored: cache.Cache | None, budget: Any) -> State:
+    # The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C.
+    return steps.advance(problem, state._replace(cache=stored), budget)
 
 
 def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count: Any) -> Any:
@@ -174,10 +177,8 @@ def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count
     return state._replace(features=None)
 
 
-def _stopped(solution: Solution, reason: Status | None) -> Solution:
-    if reason is None or solution.info.converged:
-        return solution
-    return solution._replace(info=solution.info.replace(code=np.float64(reason)))
+def _subset(geometry: Geometry, rows: Any, count: Any) -> Geometry:
+    return geometry.replace(rows=rows, count=count, working=take(geometry.working, rows))
 
 
 class _Pace:
@@ -189,6 +190,6 @@ class _Pace:
     def next(self) -> float:
         now = time.monotonic()
         if self._last:
-            self._work *= np.clip(_SECONDS_PER_CALL / (now - self._last + 1e-6), 0.5, 4)
-        self._last = now
-        return max(float(self._work), 1.0)
+            self._work *= min(max(_SECONDS_PER_CALL / (now - self._last + 1e-6), 0.5), 4)
+        self._last, self._work = now, max(self._work, 1.0)
+        return self._work

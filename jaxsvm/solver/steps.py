@@ -47,9 +47,10 @@ def newton_limit(memory: float) -> int:
 
 
 def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SOLO) -> Geometry:
-    """The geometry of all rows, less X itself, which a compiled function would copy."""
-    rows = lax.iota(jnp.int32, len(X))
-    return Geometry(kernel, None, origin, rows, count, working_features(kernel, X, origin), team)
+    """The geometry of all rows, less X and the kernel, which a compiled function would copy."""
+    origin = None if origin is None else origin.astype(float)
+    rows, working = lax.iota(jnp.int32, len(X)), working_features(kernel, X, origin)
+    return Geometry(None, None, origin, rows, count, working, team)  # type: ignore[arg-type]
 
 
 def advance(

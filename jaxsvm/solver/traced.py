@@ -60,9 +60,10 @@ def _solve_large(
     kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array, warm: bool, memory: float
 ) -> Solution:
     rows, origin = len(X), origin_of(X)
-    origin = None if origin is None else origin.astype(float)
     geometry = steps.geometry_of(kernel, X, origin, jnp.int32(rows))
-    geometry = geometry.replace(X=X, slots=steps.cache_slots(kernel, X, rows, rows, memory))
+    geometry = geometry.replace(
+        kernel=kernel, X=X, slots=steps.cache_slots(kernel, X, rows, rows, memory)
+    )
     limit = min(steps.newton_limit(memory), _NEWTON_SIZE)
     problem = Problem(geometry, qp, goal, limit)
     state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)

@@ -1,0 +1,134 @@
+"""Model search, the linear kernel, sparse data, Gram matrices and small problems."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import cases, measure
+from benchmarks.measure import OURS, SKLEARN, Row, Settings, Table, against, isolated, timed
+
+CS, GAMMAS = [0.1, 0.3, 1, 3, 10, 30], [0.03, 0.1, 0.3]
+
+
+def _search(library: str, settings: Settings, own_search: bool) -> tuple[float, dict]:
+    from sklearn.model_selection import GridSearchCV
+
+    X, y = cases.first_rows(settings.data, 1500 if settings.quick else 5000)
+    if library == OURS and own_search:
+        from jaxsvm.sklearn import SVCCV
+
+        first, elapsed, search = timed(lambda: SVCCV(Cs=CS, gammas=GAMMAS, cv=5).fit(X, y))
+        return elapsed, {
+            "First call": measure.seconds(first),
+            "Best score": f"{search.best_score_:.4f}",
+        }
+    grid = {"C": CS, "gamma": GAMMAS}
+    search = GridSearchCV(measure.estimator(library), grid, cv=5, n_jobs=2 if own_search else None)
+    elapsed, _ = measure.once(lambda: search.fit(X, y))
+    from joblib.externals.loky import get_reusable_executor
+
+    get_reusable_executor().shutdown()  # or this process would wait for its idle workers
+    return elapsed, {"Best score": f"{search.best_score_:.4f}"}
+
+
+def search(settings: Settings) -> Iterator[Table]:
+    row = against("SVCCV", _search, settings, True, libraries=[SKLEARN])
+    yield Table("18-point grid, against GridSearchCV(SVC(), n_jobs=2)", [row], each=8)
+    row = against("GridSearchCV", _search, settings, False, libraries=[SKLEARN])
+    yield Table("The same grid, GridSearchCV around each SVC, compilation included", [row], each=2)
+
+
+def _fit(library: str, name: str, settings: Settings, kernel: str) -> tuple[float, dict]:
+    case = cases.load(name, settings.data)
+    if library == "LinearSVC":
+        from sklearn.svm import LinearSVC
+
+        model = LinearSVC(loss="hinge", max_iter=10**7, random_state=0)
+    else:
+        model = measure.estimator(library, kernel=kernel)
+    first, warm, _ = timed(lambda: model.fit(case.X, case.y), compiles=library == OURS)
+    details = {"Peak memory": measure.peak_memory()}
+    details["Test score"] = f"{model.score(case.X_test, case.y_test):.4f}"
+    if library == OURS:
+        details["First call"] = measure.seconds(first)
+        details["KKT violation"] = measure.checked_violation(model, case.X, case.y)
+    return warm, details
+
+
+def _tall(rows: int) -> float:
+    X, y = cases.generated(rows, 50)
+    model = measure.estimator(OURS, kernel="linear")
+    warm = timed(lambda: model.fit(X, y))[1]
+    measure.checked_violation(model, X, y)
+    return warm
+
+
+def linear(settings: Settings) -> Iterator[Table]:
+    names = (
+        ["magic", "adult"][: 1 if settings.quick else 2] if settings.data else cases.GENERATED[:1]
+    )
+    for libraries, target in [(measure.peers("SVC"), 10), (["LinearSVC"], 1)]:
+        rows = [
+            against(name, _fit, name, settings, "linear", libraries=libraries) for name in names
+        ]
+        peer = "LinearSVC(loss='hinge')" if target == 1 else "SVC"
+        yield Table(f"Linear kernel, against {peer}", rows, each=target)
+    if not settings.quick:
+        small, large = (isolated(_tall, rows) for rows in (100_000, 1_000_000))
+        row = Row("1,000,000 × 50", large, 15 * small, "15 times our 100,000 × 50")
+        yield Table("Linear kernel, growth with the rows", [row], each=1)
+
+
+def sparse(settings: Settings) -> Iterator[Table]:
+    name = "text-small" if settings.quick else "text"
+    # scikit-learn takes minutes here, so it runs only if oneDAL is missing.
+    libraries = measure.peers("SVC")[-1:]
+    rows = [against(k, _fit, name, settings, k, libraries=libraries) for k in ("linear", "rbf")]
+    yield Table("Sparse text-like data", rows, each=2)
+
+
+def _gram(library: str, rows: int, features: int) -> tuple[float, dict]:
+    X = np.random.default_rng(0).normal(size=(rows, features))
+    if library == OURS:
+        import jaxsvm
+
+        return timed(lambda: jaxsvm.gram(jaxsvm.kernels.RBF(1 / features), X))[1], {}
+    from sklearn.metrics.pairwise import rbf_kernel
+
+    return timed(lambda: rbf_kernel(X))[1], {}
+
+
+def gram(settings: Settings) -> Iterator[Table]:
+    rows = 3000 if settings.quick else 10_000
+    for features, target in [(10, 2), (784, 1)]:
+        row = against(f"{rows:,} × {features}", _gram, rows, features, libraries=[SKLEARN])
+        yield Table(
+            f"RBF Gram matrix of {features} features, against rbf_kernel", [row], each=target
+        )
+
+
+def _small(library: str, settings: Settings, rows: int, action: str) -> tuple[float, dict]:
+    X, y = cases.first_rows(settings.data, rows)
+    model = measure.estimator(library).fit(X, y)
+    return timed(lambda: model.fit(X, y) if action == "fit" else model.predict(X[:1]))[1], {}
+
+
+def _first_call(settings: Settings) -> tuple[float, float]:
+    X, y = cases.first_rows(settings.data, 5000)
+    model = measure.estimator(OURS)
+    return timed(lambda: model.fit(X, y).predict(X))[:2]
+
+
+def small(settings: Settings) -> Iterator[Table]:
+    for title, action, target in [
+        ("Small fits", "fit", 0.5),
+        ("Prediction of one row", "predict", 1),
+    ]:
+        rows = [
+            against(f"{n:,} training rows", _small, settings, n, action, libraries=[SKLEARN])
+            for n in (100, 1000, 5000)
+        ]
+        yield Table(title, rows, each=target)
+    first, warm = isolated(_first_call, settings)
+    row = Row("5,000 rows", first - warm, 2.0, "the target")
+    yield Table("First fit and prediction in a new process, less the warm time", [row], each=1)
