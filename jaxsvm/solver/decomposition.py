@@ -19,7 +19,7 @@ from jaxsvm.solver.qp import QP, interval_ends, midpoint, violations
 from jaxsvm.solver.state import Phase, Problem, State, move, working_set
 from jaxsvm.status import Status
 
-_ROUND_SHRINK = 0.2
+_ROUND_SHRINK = 0.01, 0.2  # the least and the most that a round leaves of its gap
 _FETCH_AT = 0.7  # of the whole gap
 _STEP_WORK = 4000  # kernel entries that take as long as one SMO step
 
@@ -56,7 +56,7 @@ def _work_from_cache(
     )
 
     def fetch(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
-        chosen = _worst_violators(qp, state, ~cache.stored[None], offset, gap, batch, False)
+        chosen, _ = _worst_violators(qp, state, ~cache.stored[None], offset, gap, batch, False)
         rows = jnp.where(chosen < state.coef.size, chosen % geometry.size, geometry.size)
         return jnp.asarray(False), carry[1].store(geometry, rows)
 
@@ -101,7 +101,9 @@ def _round(
     among = jnp.broadcast_to(among, state.coef.shape).ravel()
     others = among.at[state.kept].set(False, mode="drop").reshape(state.coef.shape)
     explore = (tally.epoch <= 1) & (not geometry.cached)
-    fresh = _worst_violators(qp, state, others, offset, gap, 3 * len(state.kept) // 2, explore)
+    fresh, left_out = _worst_violators(
+        qp, state, others, offset, gap, 3 * len(state.kept) // 2, explore
+    )
     chosen = jnp.concatenate([fresh, jnp.where(take(among, state.kept), state.kept, none)])
     if geometry.cached:  # stored rows are then read in order
         chosen = lax.sort(chosen)
@@ -110,7 +112,9 @@ def _round(
     limit = jnp.minimum(4 * old.size, goal.max_steps - tally.steps)
     aim = 0.5 * goal.aim * goal.unit(offset)
     excess = residual - block.spread(offset)
-    new, steps = smo.improve(K, block, old, excess, aim, _ROUND_SHRINK, limit)
+    # There is no use in going far below the violations that were left out.
+    shrink = jnp.clip(team.max(left_out), *_ROUND_SHRINK)
+    new, steps = smo.improve(K, block, old, excess, aim, shrink, limit)
 
     moved, index = new != old, jnp.arange(len(K))
     (released, squares), (curvature,) = reduce_all(
@@ -135,8 +139,8 @@ def _round(
 
 def _worst_violators(
     qp: QP, state: State, among: Array, offset: Array, gap: Array, count: int, explore: Any
-) -> Array:
-    """`count` variables that want to rise, and as many that want to fall."""
+) -> tuple[Array, Array]:
+    """`count` variables that want to rise, as many that want to fall, and the rest's share of `gap`."""
     excess = qp.target - state.scores[None] - qp.spread(offset)
     rises = ((state.coef < qp.upper) & ((excess > 0) | (state.coef <= qp.lower))).ravel()
     urge = (jnp.where(among, violations(qp, state.coef, excess), -jnp.inf) / gap).ravel()
@@ -145,7 +149,8 @@ def _worst_violators(
     urge = jnp.where(explore & (urge > 0.005), 2 + lots(len(urge), state.tally.steps), urge)
     sides = jnp.where(jnp.stack([rises, ~rises]), urge[None], -jnp.inf)
     urge, chosen = top(sides, count)
-    return jnp.where(urge > -jnp.inf, chosen, state.coef.size).ravel()
+    left_out = jnp.maximum(urge[0, -1], 0) + jnp.maximum(urge[1, -1], 0)
+    return jnp.where(urge > -jnp.inf, chosen, state.coef.size).ravel(), left_out
 
 
 def _catch_up(problem: Problem, state: State) -> tuple[State, Array, Array]:

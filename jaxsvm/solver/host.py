@@ -30,7 +30,7 @@ class Solver:
     def __init__(self, kernel: Kernel, X: Any, memory: float, mesh: Any = None) -> None:
         self.X, self.memory, self.count = X, memory, len(X)
         self.place: OneDevice | OnMesh
-        if mesh is None or len(X) <= small.MAX_ROWS:
+        if mesh is None or len(X) <= small.TINY_ROWS:
             self.kernel, self.place = kernel, OneDevice(len(X), bucket(len(X)))
             if isinstance(kernel, Lookup):
                 with float64():
@@ -48,7 +48,7 @@ class Solver:
         part = copy.copy(self)
         for name in ("_geometry", "_padded"):
             vars(part).pop(name, None)
-        place = OneDevice(self.count, 0) if most <= small.MAX_ROWS else self.place
+        place = OneDevice(self.count, 0) if most <= small.TINY_ROWS else self.place
         with float64():
             part.place, indices = place.subset(rows, most)
         part.count, part.memory = len(rows), memory
@@ -70,7 +70,7 @@ class Solver:
         with float64():
             qp, start = QP(*map(place.scatter, qp[:4]), qp.total), place.scatter(start)
             alone, stop = isinstance(place, OneDevice), None
-            if alone and place.size <= small.MAX_ROWS:
+            if alone and small.suits(self.kernel, place.size, len(start), self.memory):
                 solution = self._solve_small(qp, goal, start)
             elif alone and isinstance(self.kernel, Linear):
                 solution, stop = self._solve_linear(qp, goal, monitor)

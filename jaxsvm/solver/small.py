@@ -5,25 +5,34 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.solver import interior, smo
 from jaxsvm.solver.qp import QP, offsets, snap
 from jaxsvm.solver.result import Goal, Solution, summarise
 from jaxsvm.status import Status
 from jaxsvm.tiles import weighted_sum
 
-MAX_ROWS = 256
+TINY_ROWS, _MOST_VARIABLES = 256, 1024
 _EPS = 2.0**-52
-# Further digits cost microseconds here, and make the answer independent of the order of the rows.
+# For tiny problems further digits cost microseconds, and make the answer independent of the order of the rows.
 _EXTRA_ACCURACY = 1e-7
 _STEPS_PER_VARIABLE = 100
+
+
+def suits(kernel: Kernel, rows: int, sides: int, memory: float) -> bool:
+    """Whether this solver is the best. It also compiles in a fraction of the time of the others."""
+    variables = rows * sides
+    fits = variables <= _MOST_VARIABLES and 6 * 8 * variables**2 <= memory
+    return rows <= TINY_ROWS or (fits and not isinstance(kernel, Linear))
 
 
 def by_smo(K: Array, qp: QP, goal: Goal, start: Array) -> Solution:
     """SMO for a limited number of steps. It reports STALLED if the problem needs more."""
     patience = _STEPS_PER_VARIABLE * (qp.lower < qp.upper).sum() + 2000
     residual = qp.target - weighted_sum(K, start.sum(0))[None]
-    aim = jnp.minimum(goal.aim, _EXTRA_ACCURACY * goal.tol)
     limit = jnp.minimum(patience, goal.max_steps)
+    further = (len(K) <= TINY_ROWS) | (goal.per_margin > 0)  # the margin is not known yet
+    aim = jnp.where(further, jnp.minimum(goal.aim, _EXTRA_ACCURACY * goal.tol), goal.aim)
     coef, steps = smo.improve(jnp.tile(K, (len(start),) * 2), qp, start, residual, aim, 0, limit)
     failure = jnp.where(steps >= goal.max_steps, Status.ITERATION_LIMIT.value, Status.STALLED.value)
     return _judge(K, qp, goal, coef, steps, failure)

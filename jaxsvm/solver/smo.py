@@ -54,7 +54,7 @@ def _index_bits(values: Array) -> int:
 
 
 def improve(
-    K: Array, qp: QP, coef: Array, residual: Array, tol: Any, shrink: float, max_steps: Any
+    K: Array, qp: QP, coef: Array, residual: Array, tol: Any, shrink: Any, max_steps: Any
 ) -> tuple[Array, Array]:
     """Take steps until the KKT violation is `tol`, or `shrink` times what it was at first.
 

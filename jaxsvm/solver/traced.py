@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ def solve(
 ) -> Solution:
     """Solve in float64, and return the solution in the precision of the QP."""
     # On a CPU, members of a batch that wait for the slowest cost more than vectorising saves.
-    lockstep = len(X) <= small.MAX_ROWS and jax.default_backend() != "cpu"
+    lockstep = len(X) <= small.TINY_ROWS and jax.default_backend() != "cpu"
     function = functools.partial(_solve, memory=memory)
     return in_float64(function, lambda _: lockstep)(kernel, X, qp, goal, guess)
 
@@ -39,15 +40,17 @@ def _solve(
     if dtype == jnp.float32:  # leave room for the rounding
         goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
     start = feasible_point(qp, jnp.zeros_like(qp.target) if guess is None else guess)
-    if len(X) <= small.MAX_ROWS:
+    if small.suits(kernel, len(X), len(start), memory):
         given = kernel, X, qp, goal
         solution = steps.small_by_smo(*given, start)
-        # A loop of at most one turn: under `vmap`, a `cond` would always run both branches.
-        _, solution = lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (jnp.asarray(False), steps.small_by_interior(*given, carry[1])),
-            (small.needs_interior(solution, goal), solution),
-        )
+
+        # A loop of at most one turn: under `vmap`, a `cond` alone would always run both branches.
+        def finish(carry: tuple[Array, Solution]) -> tuple[Array, Solution]:
+            by_interior = functools.partial(steps.small_by_interior, *given)
+            return jnp.asarray(False), _not_hoisted(carry[0], by_interior, carry[1])
+
+        first = small.needs_interior(solution, goal), solution
+        solution = lax.while_loop(lambda carry: carry[0], finish, first)[1]
     elif isinstance(kernel, Linear):
         state = steps.linear_advance(X, qp, goal, linear.init(X, qp), math.inf)
         solution = steps.linear_finish(X, qp, goal, state)
@@ -69,8 +72,13 @@ def _solve_large(
     state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)
     state = state._replace(cache=cache.empty(geometry))
 
+    def newton_step(phase: Phase, problem: Problem, state: State) -> State:
+        step = functools.partial(steps.NEWTON[phase], problem, size=limit)
+        moved = _not_hoisted(state.tally.phase == phase.value, step, state._replace(cache=None))
+        return moved._replace(cache=state.cache)
+
     phases = steps.EVERYDAY | {
-        phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
+        phase: functools.partial(newton_step, phase) for phase in steps.NEWTON
     }
     if geometry.in_float32:
         fast = {phase: step for phase, step in phases.items() if phase != Phase.INTERIOR}
@@ -83,6 +91,11 @@ def _solve_large(
     else:
         last = problem
     return certify.finish(problem, steps.advance(last, state, math.inf, phases))
+
+
+def _not_hoisted(is_due: Array, step: Callable[[Any], Any], carry: Any) -> Any:
+    """A loop's step inside a branch, or XLA would run its invariant parts even if it is never due."""
+    return lax.cond(is_due, step, lambda carry: carry, carry)
 
 
 def _skip_to_interior(_: Problem, state: State) -> State:
