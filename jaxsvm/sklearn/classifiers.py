@@ -85,17 +85,22 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def _prepare(self, X: Any, y: Any, sample_weight: Any) -> tuple[Kernel, Any, Any, dict]:
         kernel, X, y, options = super()._prepare(X, y, sample_weight)
-        index, labels = encode(y, X.shape[0], None, Checks())
-        assert labels is not None
-        self.classes_ = labels.array
-        self.class_weight_ = np.ones(len(self.classes_))
         if self.class_weight is not None:
+            index, labels = encode(y, X.shape[0], None, Checks())
+            assert labels is not None
+            self.classes_ = labels.array
             self.class_weight_ = self._class_factors(np.bincount(index, options["sample_weight"]))
             options["class_weight"] = dict(zip(labels.values, self.class_weight_, strict=True))
         if self._has_probabilities():
             seed = check_random_state(self.random_state).randint(np.iinfo(np.int32).max)
             options.update(probability=True, seed=int(seed))
         return kernel, X, y, options
+
+    def _adopt(self, model: Model) -> None:
+        super()._adopt(model)
+        self.classes_ = model.classes
+        if self.class_weight is None:
+            self.class_weight_ = np.ones(len(self.classes_))
 
     def _class_factors(self, totals: np.ndarray) -> np.ndarray:
         """`class_weight_`, from each class's total sample weight."""

@@ -1,0 +1,14 @@
+"""scikit-learn's checks of an estimator, with no expected failures."""
+
+from sklearn.base import clone
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from jaxsvm.sklearn import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+
+
+@parametrize_with_checks([SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()])
+def test_estimator_check(estimator, check):
+    if isinstance(estimator, NuSVC) and "sample_weight_equivalence" in check.func.__name__:
+        # These checks' classes have 3 and 14 rows, for which no nu above 6 / 17 is feasible.
+        estimator = clone(estimator).set_params(nu=0.3)
+    check(estimator)
