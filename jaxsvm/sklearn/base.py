@@ -102,8 +102,8 @@ class BaseSVM(FittedAttributes, BaseEstimator):
             raise TypeError("Sparse precomputed kernels are not supported: pass X.toarray().")
         self._matrix_function = (self.kernel, X) if is_matrix_function(self.kernel) else None
         if self._matrix_function:
-            vars(self).pop("n_features_in_", None)
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("n_features_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         else:
             X = self._checked_X(X, reset=True)
         y, rows = self._checked_y(y), count_rows(X)
