@@ -107,7 +107,7 @@ def _fit_one(
     tol: Any,
     options: Options,
 ) -> Model:
-    training = prepare(formulation.task, kernel, X, y, sample_weight)
+    training = prepare(formulation.task, kernel, X, y, sample_weight, mesh=options.mesh)
     return fitting.fit(formulation, training, split_task(formulation.task, training), tol, options)
 
 
@@ -125,7 +125,10 @@ def _fit_classifier(
     seed: int = 0,
     **options: Any,
 ) -> Model:
-    training = prepare(formulation.task, kernel, X, y, sample_weight, class_weight, n_classes)
+    mesh = options.get("mesh")
+    if probability and getattr(mesh, "is_multi_process", False):
+        raise ValueError("probability=True does not work with a mesh of several processes.")
+    training = prepare(formulation.task, kernel, X, y, sample_weight, class_weight, n_classes, mesh)
     split = split_task(formulation.task, training, multiclass)
     given = formulation, training, split, tol, Options(**options)
     return fit_calibrated(*given, seed) if probability else fitting.fit(*given)

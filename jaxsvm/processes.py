@@ -1,5 +1,6 @@
 """Training rows that are split among the processes of a `jax.distributed` job."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,3 +54,8 @@ class SharedRows:
         """Fetch rows by their indices, which must not fall."""
         rows = rows - self._first
         return joined(self.local[rows[(rows >= 0) & (rows < len(self.local))]])
+
+
+def map_rows(function: Callable[[Any], Any], X: Any) -> Any:
+    """`function(X)`, for a function that treats each row alone and gives it a few numbers."""
+    return joined(function(X.local)) if isinstance(X, SharedRows) else function(X)

@@ -256,9 +256,14 @@ def _fold(
     shift = X.start + X.count - ends
     size = min(size, len(X.values), 8 * len(X))
 
+    inner_ends = jnp.pad(ends[:-1], (0, size), constant_values=np.iinfo(np.int32).max)
+
     def add_chunk(chunk: Array, total: Array) -> Array:
         places = chunk * size + jnp.arange(size, dtype=ends.dtype)
-        rows = jnp.searchsorted(ends[:-1], places, side="right") if len(X) > 1 else 0 * places
+        # Each row has a segment, so at most `size` rows end in a chunk.
+        first = jnp.searchsorted(ends, places[0], side="right").astype(ends.dtype)
+        last_places = lax.dynamic_slice_in_dim(inner_ends, first, size) - places[0]
+        rows = first + jnp.cumsum(jnp.zeros_like(places).at[last_places].set(1, mode="drop"))
         segments = jnp.minimum(places, ends[-1] - 1) + shift[rows]
         values = jnp.where((places < ends[-1])[:, None], X.values[segments], 0)
         return add(total, rows, X.columns[segments], values)

@@ -11,8 +11,9 @@ from jaxsvm.arrays import is_traced, namespace
 from jaxsvm.kernels import DistanceKernel, Kernel, Lookup, Precomputed
 from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.processes import SharedRows, joined, map_rows
 from jaxsvm.pytree import GAMMA_RULES
-from jaxsvm.validation import Checks, as_kernel, as_rows, is_scipy
+from jaxsvm.validation import Checks, as_kernel, as_rows, as_vector, is_scipy
 
 _FAR = 1e9  # a squared distance, in length scales, at which |x|² + |z|² - 2 x·z keeps 7 digits
 _DENSE_ENOUGH = 0.03
@@ -103,16 +104,22 @@ def prepare(
     sample_weight: Any,
     class_weight: Any = None,
     n_classes: int | None = None,
+    mesh: Any = None,
 ) -> Training:
-    """Check the data, encode the labels, and work out gamma if it is "scale" or "auto"."""
+    """Check the data, encode the labels, and work out gamma if it is "scale" or "auto".
+
+    If `mesh` spans processes, the data is this process's share.
+    """
     checks, names = Checks(), tuple(X.columns) if hasattr(X, "iloc") and X.ndim == 2 else ()
     X = as_rows(X)
+    if getattr(mesh, "is_multi_process", False):
+        X, y, sample_weight = _with_other_processes(X, y, sample_weight, checks)
     rows, width = X.shape
     if rows == 0 or width == 0:
         raise ValueError(f"X has no {'features' if rows else 'rows'}: its shape is {X.shape}.")
     if is_scipy(X) and (X.nnz >= _DENSE_ENOUGH * rows * width or rows * width <= 1 << 20):
         X = X.toarray()
-    squares, weight = checks.finite_rows(X), checks.weights(sample_weight, rows)
+    squares, weight = map_rows(checks.finite_rows, X), checks.weights(sample_weight, rows)
 
     kernel = as_kernel(kernel).map_parts(lambda part: _resolve_gamma(part, X, weight, squares))
     checks.kernel(kernel, width)
@@ -134,6 +141,15 @@ def prepare(
     return Training(kernel, X, y, weight, labels, traced_labels, names if named else None, checks)
 
 
+def _with_other_processes(X: Any, y: Any, weight: Any, checks: Checks) -> tuple[Any, Any, Any]:
+    """Every process gets all labels and weights, and keeps only its own rows of X."""
+    if not isinstance(X, np.ndarray) or len(X) == 0:
+        raise ValueError("With a mesh of several processes, each needs some dense, concrete rows.")
+    y = None if y is None else joined(as_vector(np.asarray(y), "y", len(X)))
+    weight = np.ones(len(X)) if weight is None else checks.vector(weight, "sample_weight", len(X))
+    return SharedRows(X), y, joined(weight)
+
+
 def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
     """Make distance kernels subtract, if X spans too many of their length scales to multiply."""
 
@@ -145,7 +161,8 @@ def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
         if len(X) == 0 or np.max(part.gamma) * squares.max() < _FAR / 4:
             return part
         with np.errstate(over="ignore"):
-            reach = (np.ptp(X, axis=0).astype(float) ** 2 * np.asarray(part.gamma)).sum()
+            ends = map_rows(lambda X: np.stack([X.min(0), X.max(0)]), X)
+            reach = (np.ptp(ends, axis=0).astype(float) ** 2 * np.asarray(part.gamma)).sum()
         return part.replace(by_differences=True) if reach > _FAR else part
 
     return kernel.map_parts(adapt)
@@ -169,19 +186,23 @@ def _variance(X: Any, weight: Any, squares: Any) -> Any:
     if isinstance(X, sparse.SparseRows):
         sums, squares = sparse.matvec(X, np.ones(width)), sparse.squared_norms(X)
     else:
-        sums = X.sum(1) if is_traced(X) or is_scipy(X) else X.sum(1, dtype=float)
+        sums = map_rows(lambda X: X.sum(1), X)
     mean = (share * sums).sum()
     if squares is not None:
         variance = (share * squares).sum() - mean**2
         is_sparse = isinstance(X, sparse.SparseRows) or is_scipy(X)
-        if is_sparse or (
-            not is_traced(variance) and variance > 1e-2 * mean**2 and X.dtype == float
-        ):
+        if is_sparse or (not is_traced(variance) and 1e-2 * mean**2 < variance < np.inf):
             return variance
     # Equal entries must give exactly 0, whatever the rows of no weight hold.
     xp = namespace(X, weight)
-    X = xp.where(weight[:, None] > 0, X - xp.asarray(X)[weight.argmax(), 0], 0)
-    return (share * ((X - (share * X.sum(1)).sum()) ** 2).sum(1)).sum()
+
+    def moments(X: Any) -> Any:
+        spread = X.astype(float) - X[:, :1]
+        return xp.stack([X[:, 0], spread.mean(1), spread.var(1)], axis=1)
+
+    first, rest, within = xp.where(weight[:, None] > 0, map_rows(moments, X), 0).T
+    means = xp.where(weight > 0, first - first[weight.argmax()] + rest, 0)
+    return width * (share * (within + (means - width * (share * means).sum()) ** 2)).sum()
 
 
 def _check_gram(K: Any) -> None:

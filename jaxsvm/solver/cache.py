@@ -26,12 +26,10 @@ class Cache(NamedTuple):
     def stored(self) -> Array:
         return self.stamp >= self.written - len(self.rows)
 
-    def store(self, geometry: Geometry, index: Array) -> "Cache":
-        """Compute the rows that all devices ask for. An index past the end stands for none."""
-        team = geometry.team
-        block = geometry.kernel.block(team.gather(geometry.features(index)), geometry.working)
+    def store(self, geometry: Geometry, index: Array, block: Array) -> "Cache":
+        """Keep `kernel_rows(geometry, index)`. An index past the end stands for none."""
         rows = lax.dynamic_update_slice_in_dim(self.rows, block, self.written % len(self.rows), 0)
-        stamps = self.written + team.own(jnp.arange(len(block)))
+        stamps = self.written + geometry.team.own(jnp.arange(len(block)))
         return Cache(rows, self.stamp.at[index].set(stamps, mode="drop"), self.written + len(block))
 
     def block(self, geometry: Geometry, index: Array) -> Array:
@@ -56,9 +54,20 @@ class Cache(NamedTuple):
         return geometry.team.gather((take(self.stamp, index) % len(self.rows)).astype(jnp.int32))
 
 
-def batch_size(X: Any, rows: int) -> int:
+def kernel_rows(geometry: Geometry, index: Array) -> Array:
+    """This device's columns of the rows that all devices ask for."""
+    return geometry.kernel.block(geometry.team.gather(geometry.features(index)), geometry.working)
+
+
+def batch_size(X: Any, rows: int, devices: int) -> int:
     """How many rows are computed at a time. The number of slots is a multiple of it."""
-    return 256 if rows >= 8192 or isinstance(X, SparseRows) else 128 if rows > 4096 else 64
+    wanted = 256 if rows >= 8192 or isinstance(X, SparseRows) else 128 if rows > 4096 else 64
+    return -(-wanted // (2 * devices)) * 2 * devices
+
+
+def cleared(cache: Cache) -> Cache:
+    """The same memory with nothing stored. New memory costs about as much as filling it."""
+    return cache._replace(written=cache.written + len(cache.rows))
 
 
 def empty(geometry: Geometry) -> Cache | None:

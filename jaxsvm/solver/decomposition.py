@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxsvm.arrays import lots, reduce_all, take, top
 from jaxsvm.solver import smo
-from jaxsvm.solver.cache import Cache, batch_size
+from jaxsvm.solver.cache import Cache, batch_size, kernel_rows
 from jaxsvm.solver.qp import QP, interval_ends, midpoint, violations
 from jaxsvm.solver.state import Phase, Problem, State, move, working_set
 from jaxsvm.status import Status
@@ -51,14 +51,20 @@ def _work_from_cache(
     are nearly all future support vectors, so few rows are computed in vain.
     """
     geometry, qp = problem.geometry, problem.qp
-    batch = max(
-        1, batch_size(geometry.X, geometry.size * geometry.team.size) // 2 // geometry.team.size
-    )
+    devices = geometry.team.size
+    batch = batch_size(geometry.X, geometry.size * devices, devices) // (2 * devices)
 
-    def fetch(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
+    def compute() -> tuple[Array, Array]:
         chosen, _ = _worst_violators(qp, state, ~cache.stored[None], offset, gap, batch, False)
         rows = jnp.where(chosen < state.coef.size, chosen % geometry.size, geometry.size)
-        return jnp.asarray(False), carry[1].store(geometry, rows)
+        return rows, kernel_rows(geometry, rows)
+
+    def fetch(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
+        # The branch keeps XLA from hoisting the work, or fusing it into a one-core update.
+        rows = jnp.zeros(2 * batch, jnp.int32)
+        shape = len(rows) * devices, geometry.size
+        computed = lax.cond(carry[0], compute, lambda: (rows, jnp.zeros(shape, cache.rows.dtype)))
+        return jnp.asarray(False), carry[1].store(geometry, *computed)
 
     def improve(state: State) -> State:
         block = functools.partial(fetched.block, geometry)
@@ -127,7 +133,7 @@ def _round(
         failure=jnp.where(jnp.isfinite(curvature), 0, Status.OVERFLOW.value),
         gap=gap,
         steps=tally.steps + steps,
-        repeats=tally.repeats + jnp.maximum(steps - released, 1),
+        repeats=tally.repeats + jnp.where(squares > 0, steps - released, jnp.inf).clip(1),
         travel=tally.travel + squares,
         curvature=jnp.maximum(tally.curvature, curvature),
         work=tally.work + _STEP_WORK * steps + old.size * team.max(state.n_active),
@@ -140,7 +146,7 @@ def _round(
 def _worst_violators(
     qp: QP, state: State, among: Array, offset: Array, gap: Array, count: int, explore: Any
 ) -> tuple[Array, Array]:
-    """`count` variables that want to rise, as many that want to fall, and the rest's share of `gap`."""
+    """`count` that want to rise, as many that want to fall, and the others' share of `gap`."""
     excess = qp.target - state.scores[None] - qp.spread(offset)
     rises = ((state.coef < qp.upper) & ((excess > 0) | (state.coef <= qp.lower))).ravel()
     urge = (jnp.where(among, violations(qp, state.coef, excess), -jnp.inf) / gap).ravel()

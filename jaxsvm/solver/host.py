@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxsvm.arrays import bucket, take
 from jaxsvm.kernels import Kernel, Linear, Lookup
 from jaxsvm.precision import float64
+from jaxsvm.processes import SharedRows
 from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.monitor import Monitor
@@ -41,7 +43,7 @@ class Solver:
             self.kernel, self.place = jax.tree.map(np.asarray, kernel), OnMesh.of(mesh, X)
         self._rows: np.ndarray | None = None
         self._parent: tuple[Solver, Any] | None = None
-        self._cache: cache.Cache | None = None
+        self._spare = threading.local()  # each thread's last cache, which subsets share
 
     def subset(self, rows: np.ndarray, most: int, memory: float) -> "Solver":
         """A solver for some rows. Subsets with the same `most` rows share compiled code."""
@@ -52,7 +54,7 @@ class Solver:
         with float64():
             part.place, indices = place.subset(rows, most)
         part.count, part.memory = len(rows), memory
-        part._rows, part._parent, part._cache = rows, (self, indices), None
+        part._rows, part._parent = rows, (self, indices)
         return part
 
     def solve(
@@ -71,7 +73,10 @@ class Solver:
             qp, start = QP(*map(place.scatter, qp[:4]), qp.total), place.scatter(start)
             alone, stop = isinstance(place, OneDevice), None
             if alone and small.suits(self.kernel, place.size, len(start), self.memory):
-                solution = self._solve_small(qp, goal, start)
+                stop = monitor.reason_to_stop()
+                solution = self._solve_small(
+                    qp, goal._replace(max_steps=0.0) if stop else goal, start
+                )
             elif alone and isinstance(self.kernel, Linear):
                 solution, stop = self._solve_linear(qp, goal, monitor)
             else:
@@ -89,9 +94,11 @@ class Solver:
 
     @functools.cached_property
     def _padded(self) -> Any:
-        whole = self._rows is None and hasattr(self.X, "dtype")
-        rows = np.arange(self.count) if self._rows is None else self._rows
-        return self.place.rows(self.X if whole or isinstance(self.place, OnMesh) else self.X[rows])
+        if self._rows is not None:
+            return self.place.rows(self.X[self._rows])
+        if isinstance(self.X, SharedRows) and isinstance(self.place, OneDevice):
+            return self.place.rows(self.X[np.arange(self.count)])
+        return self.place.rows(self.X)
 
     @functools.cached_property
     def _geometry(self) -> Geometry:
@@ -104,6 +111,16 @@ class Solver:
         # X and the kernel pass around the compiled function, which would copy them.
         part = place.run(_subset, whole.replace(X=None, kernel=None), indices, place.counts())
         return part.replace(X=whole.X, kernel=whole.kernel)
+
+    def _take_cache(self, geometry: Geometry) -> cache.Cache | None:
+        rows, stored = vars(self._spare).pop("last", (None, None))
+        if not geometry.cached:
+            return None
+        if stored is None or stored.rows.shape[-2:] != (geometry.slots, self.place.size):
+            return self.place.run(cache.empty, geometry)
+        return (
+            stored if rows is geometry.rows else self.place.run(cache.cleared, stored, donate=(0,))
+        )
 
     def _solve_small(self, qp: QP, goal: Goal, start: np.ndarray) -> Solution:
         given = self.kernel, self._padded, qp, goal
@@ -136,9 +153,7 @@ class Solver:
         geometry = self._geometry.replace(slots=slots)
         problem = Problem(geometry, qp, goal, float(limit))
         state = place.run(planning.init, problem, *start)
-        stored, self._cache = self._cache, None
-        if slots and stored is None:
-            stored = place.run(cache.empty, geometry)
+        stored = self._take_cache(geometry)
         pace = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50))
         try:
             while True:
@@ -158,7 +173,7 @@ class Solver:
                     wanted = min(tally.newton_size, limit, qp.target.size)
                     size = min(size for size in newton.SIZES if size >= wanted)
                     state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
-            self._cache = stored
+            self._spare.last = self._geometry.rows, stored
         except KeyboardInterrupt:
             if isinstance(place, OnMesh) and place.mesh.is_multi_process:
                 raise  # the other processes are not stopping, so there is no model to collect

@@ -13,7 +13,7 @@ from jaxsvm.status import Status
 _RAMP = 3  # a cold start admits 1/8, 1/4 and 1/2 of the rows before all of them
 _RAMP_ROWS = 4096
 _EARLY_SHRINK, _EPOCH_SHRINK = 0.3, 0.15
-_ADMM_TRIES, _NEWTON_TRIES = 10, 24
+_ADMM_TRIES, _NEWTON_TRIES, _EPOCHS = 10, 24, 2000
 _FLOAT32_REFINEMENTS, _REFINEMENTS = 4, 10
 _FLOAT32_MAGNIFICATION = 4e4
 _PATIENCE, _PER_FREE = 6000, 8  # SMO steps that ADMM waits for
@@ -24,7 +24,7 @@ def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) 
     geometry = problem.geometry
     size, team = geometry.size, geometry.team
     rows = size * team.size
-    quarter_set = max(2, (32 if rows <= 2048 else 64 if rows < 8192 else 128) // team.size)
+    quarter_set = 2 * max(1, (16 if rows <= 2048 else 32 if rows < 8192 else 64) // team.size)
     pending = row_sums(coef) - known
     state = State(
         coef=coef,
@@ -80,7 +80,7 @@ def plan(problem: Problem, state: State) -> State:
     newton = crawls & (tally.repeats > 0) & (tally.epoch > 0) & (size <= problem.newton_limit)
     interior = newton & (tally.newtons >= _ADMM_TRIES)
 
-    failure = _failure(problem, tally, jnp.isfinite(squares))
+    failure = _failure(problem, tally, jnp.isfinite(squares) & ~jnp.isnan(gap))
     noise = 4 * geometry.epsilon * tally.curvature * jnp.sqrt(tally.travel)
     # Correct the scores before a costly step chases their rounding error.
     blurred = newton & (tally.refinements == 0) & (gap < 50 * noise)
@@ -127,6 +127,7 @@ def plan(problem: Problem, state: State) -> State:
 
 def _failure(problem: Problem, tally: Tally, finite: Array) -> Array:
     stalled = (tally.newtons >= _NEWTON_TRIES) | (tally.refinements >= _REFINEMENTS)
+    stalled |= tally.epoch >= _EPOCHS
     failure = jnp.where(stalled, Status.STALLED.value, 0)
     exhausted = tally.steps >= problem.goal.max_steps
     failure = jnp.where(exhausted, Status.ITERATION_LIMIT.value, failure)
