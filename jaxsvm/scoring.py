@@ -24,7 +24,7 @@ from jaxsvm.validation import Checks, as_rows, is_scipy
 
 def binary_scores(model: Model, X: Any) -> Any:
     """The score of each binary problem: each pair for one-vs-one, each class for one-vs-rest."""
-    return _apply(model, X, functools.partial(_evaluate, finish=None))
+    return _apply(_checked(model), X, functools.partial(_evaluate, finish=None))
 
 
 def decision_function(model: Model, X: Any) -> Any:
@@ -32,13 +32,13 @@ def decision_function(model: Model, X: Any) -> Any:
 
     One-vs-one gives each class its votes, plus a fraction of one for its confidence.
     """
-    finish = _votes if model.multiclass == "ovo" else None
+    finish = _votes if _checked(model).multiclass == "ovo" else None
     return _apply(model, X, functools.partial(_evaluate, finish=finish))
 
 
 def predict_proba(model: Model, X: Any) -> Any:
     """The probability of each of `model.classes`."""
-    if model.calibration is None:
+    if _checked(model).calibration is None:
         raise ValueError("This model has no probabilities: fit a classifier with probability=True.")
     return _apply(model, X, functools.partial(_evaluate, finish=voting.probabilities))
 
@@ -49,7 +49,7 @@ def predict(model: Model, X: Any) -> Any:
     A calibrated classifier predicts its most probable class. Under a transform, the predictions of
     a fit that failed are NaN.
     """
-    if model.task in REGRESSORS:
+    if _checked(model).task in REGRESSORS:
         return decision_function(model, X)
     if model.task not in CLASSIFIERS:
         scores = decision_function(model, X)
@@ -62,6 +62,14 @@ def predict(model: Model, X: Any) -> Any:
             "Text labels cannot pass through a JAX transform: use decision_function there."
         )
     return _unless_failed(model, jnp.asarray(classes)[index])
+
+
+def _checked(model: Any) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
+    if model.dual_coef.ndim != (2 if model.multiclass else 1):
+        raise ValueError("This is a batch of models from vmap: score it under vmap too.")
+    return model
 
 
 def _unless_failed(model: Model, labels: Any) -> Any:
@@ -92,10 +100,6 @@ def _class_index(model: Model, X: Any, traced: bool) -> Any:
 
 def _apply(model: Model, X: Any, function: Callable[[Model, Any, bool], Any]) -> Any:
     """Check and scale X, and call `function(model, rows, traced)` with a batch."""
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
-    if model.dual_coef.ndim != (2 if model.multiclass else 1):
-        raise ValueError("This is a batch of models from vmap: score it under vmap too.")
     columns = X.keys() if hasattr(X, "iloc") else None  # of a data frame, or of one of its rows
     if model.feature_names and columns is not None and tuple(columns) != model.feature_names:
         raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
