@@ -59,9 +59,10 @@ def run(settings: Settings) -> Iterator[Table]:
         peer = min(found, key=lambda library: found[library][action])
         details = {"First call": measure.seconds(ours[f"first {action}"])}
         if action == "fit":
+            scores = f"{ours['score']:.4f} / {found[SKLEARN]['score']:.4f}"
             details |= {
                 "Peak memory (ours / peer)": f"{ours['memory']} / {found[peer]['memory']}",
-                "Test score (ours / scikit-learn)": f"{ours['score']:.4f} / {found[SKLEARN]['score']:.4f}",
+                "Test score (ours / scikit-learn)": scores,
                 "KKT violation": ours["violation"],
             }
         return Row(name, ours[action], found[peer][action], peer, details)

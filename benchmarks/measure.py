@@ -130,7 +130,7 @@ def against(name: str, function: Callable, *args: object, libraries: list[str]) 
 
 
 def checked_violation(fitted, X, y) -> str:
-    """The KKT violation of one of our estimators, recomputed in float64. It must be within 2 tol."""
+    """Our estimator's KKT violation, recomputed in float64. It must be within 2 tol."""
     from jaxsvm.testing import kkt_violation
 
     params = {k: v for k, v in fitted.get_params().items() if k in ("C", "nu", "epsilon")}

@@ -1,6 +1,7 @@
 """Scoring of concrete rows: in float64, in batches of a few fixed sizes that compile once."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -154,7 +155,7 @@ def _in_batches(model: Model, X: Any, function: Callable, mesh: Mesh | None) -> 
     sparse = is_scipy(X) and isinstance(model.support_vectors, SparseRows)
     if sparse and mesh is not None:
         raise ValueError("A mesh needs dense rows: sparse ones cannot be sharded.")
-    width = max(0 if sparse else X.shape[1], 8 * np.size(model.intercept))
+    width = max(0 if sparse else math.prod(X.shape[1:]), 8 * np.size(model.intercept))
     most = min(8192 if sparse else 2048, max(8, _BATCH_NUMBERS >> width.bit_length()))
     size = devices * _batch_size(-(-total // devices), most)
     X = SparseRows.from_scipy(X) if sparse else X

@@ -81,7 +81,7 @@ def read(formulation: Formulation, qp: QP, solution: Solution) -> Fitted:
 
 
 def solvers_for(training: Training, split: Split, options: Options) -> tuple[Any, list, bool]:
-    """A function that gives each problem's solver, each problem's rows, and whether to use threads."""
+    """A function from a problem to its solver, each problem's rows, and whether to use threads."""
     kernel, X = training.solver_input()
     whole = Solver(kernel, X, options.memory_budget, options.mesh)
     rows = split.rows(training.y)

@@ -49,9 +49,9 @@ def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:
     limit = MAX_BYTES
     if hasattr(os, "sysconf"):
         limit = min(limit, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    if 8 * rows * columns > limit:
+    if (size := 8 * rows * columns) > limit:
         raise MemoryError(
-            f"A Gram matrix of {rows:,} × {columns:,} takes {8 * rows * columns / 2**30:,.0f} GiB, "
+            f"A Gram matrix of {rows:,} × {columns:,} takes {size / 2**30:,.0f} GiB, "
             f"and the limit here is {limit / 2**30:.0f} GiB. {advice}"
         )
 

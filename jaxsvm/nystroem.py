@@ -1,4 +1,4 @@
-"""The Nyström approximation (Williams and Seeger 2001), for more rows than an exact fit can take."""
+"""The Nyström approximation (Williams and Seeger 2001), for more rows than exact fits can take."""
 
 import numbers
 from collections.abc import Callable

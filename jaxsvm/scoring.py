@@ -2,6 +2,7 @@
 
 On concrete arrays these check their input, work in float64 and return NumPy arrays. Under a JAX
 transform they work in the ambient precision, and are differentiable in the rows and in the model.
+A `mesh` shares concrete rows among those of its devices that belong to this process.
 """
 
 import functools
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from jaxsvm import batches, sparse, voting
 from jaxsvm.arrays import is_traced, namespace, take, to_ambient, under_transform
@@ -22,39 +24,39 @@ from jaxsvm.tiles import origin_of, shift_concrete
 from jaxsvm.validation import Checks, as_rows, is_scipy
 
 
-def binary_scores(model: Model, X: Any) -> Any:
+def binary_scores(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """The score of each binary problem: each pair for one-vs-one, each class for one-vs-rest."""
     return _apply(_checked(model), X, functools.partial(_evaluate, finish=None))
 
 
-def decision_function(model: Model, X: Any) -> Any:
+def decision_function(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """The score, positive for the second of two classes. With more, a score for each class.
 
     One-vs-one gives each class its votes, plus a fraction of one for its confidence.
     """
     finish = _votes if _checked(model).multiclass == "ovo" else None
-    return _apply(model, X, functools.partial(_evaluate, finish=finish))
+    return _apply(model, X, mesh, functools.partial(_evaluate, finish=finish))
 
 
-def predict_proba(model: Model, X: Any) -> Any:
+def predict_proba(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """The probability of each of `model.classes`."""
     if _checked(model).calibration is None:
         raise ValueError("This model has no probabilities: fit a classifier with probability=True.")
-    return _apply(model, X, functools.partial(_evaluate, finish=voting.probabilities))
+    return _apply(model, X, mesh, functools.partial(_evaluate, finish=voting.probabilities))
 
 
-def predict(model: Model, X: Any) -> Any:
+def predict(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """A class label, a regression's value, or for one class 1 for inliers and -1 for outliers.
 
     A calibrated classifier predicts its most probable class. Under a transform, the predictions of
     a fit that failed are NaN.
     """
     if _checked(model).task in REGRESSORS:
-        return decision_function(model, X)
+        return decision_function(model, X, mesh=mesh)
     if model.task not in CLASSIFIERS:
-        scores = decision_function(model, X)
+        scores = decision_function(model, X, mesh=mesh)
         return _unless_failed(model, namespace(scores).where(scores >= 0, 1, -1)[()])
-    index, classes = _apply(model, X, _class_index), model.classes
+    index, classes = _apply(model, X, mesh, _class_index), model.classes
     if not is_traced(index):
         return np.asarray(classes)[index]
     if classes.dtype.kind not in "biuf":
@@ -82,24 +84,24 @@ def _votes(scores: Array, *_: Any) -> Array:
     return voting.tally_votes(scores)
 
 
-def _class_index(model: Model, X: Any, traced: bool) -> Any:
+def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
     def exactly(X: Any) -> Any:
         if model.calibration is not None:
-            return _evaluate(model, X, traced, voting.probabilities).argmax(1)
-        scores = _evaluate(model, X, traced, _votes if model.multiclass == "ovo" else None)
+            return _evaluate(model, X, traced, mesh, voting.probabilities).argmax(1)
+        scores = _evaluate(model, X, traced, mesh, _votes if model.multiclass == "ovo" else None)
         return scores.argmax(1) if model.multiclass else (scores > 0).astype(int)
 
     if traced or model.calibration is not None:
         return exactly(X)
-    index = batches.screen(model, X)
+    index = batches.screen(model, X, mesh)
     unsure = np.flatnonzero(index < 0)
     if len(unsure):
         index[unsure] = exactly(X if len(unsure) == len(index) else X[unsure])
     return index
 
 
-def _apply(model: Model, X: Any, function: Callable[[Model, Any, bool], Any]) -> Any:
-    """Check and scale X, and call `function(model, rows, traced)` with a batch."""
+def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
+    """Check and scale X, and call `function(model, rows, traced, mesh)` with a batch."""
     columns = X.keys() if hasattr(X, "iloc") else None  # of a data frame, or of one of its rows
     if model.feature_names and columns is not None and tuple(columns) != model.feature_names:
         raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
@@ -115,7 +117,7 @@ def _apply(model: Model, X: Any, function: Callable[[Model, Any, bool], Any]) ->
     traced = under_transform(model, X)
     if not traced:
         model = batches.on_host(model)
-    result = function(model, _scaled(model, X), traced)
+    result = function(model, _scaled(model, X), traced, mesh)
     return result[0] if single else result
 
 
@@ -127,9 +129,11 @@ def _scaled(model: Model, X: Any) -> Any:
     return X.multiply(1 / model.scale[None]).tocsr() if is_scipy(X) else X / model.scale[None]
 
 
-def _evaluate(model: Model, X: Any, traced: bool, finish: Callable | None) -> Any:
+def _evaluate(
+    model: Model, X: Any, traced: bool, mesh: Mesh | None, finish: Callable | None
+) -> Any:
     if not traced:
-        return batches.evaluate(model, X, finish)
+        return batches.evaluate(model, X, finish, mesh)
     Z = model.support_vectors
     if is_scipy(X):
         stays_sparse = isinstance(Z, sparse.SparseRows) or isinstance(model.kernel, Linear)

@@ -19,10 +19,11 @@ from jaxsvm.status import Status
 from jaxsvm.tiles import weighted_sum
 
 _BATCH, _COLUMNS = 128, 256
+_BLUR = 0.04
 
 
 def certify(problem: Problem, state: State) -> State:
-    """Recompute the batch of scores that is most at risk, and give the verdict if it is the last."""
+    """Recompute the batch of scores that is most at risk, and give a verdict if it is the last."""
     geometry, qp, goal, _ = problem
     team, tally = geometry.team, state.tally
     aim = goal.aim * goal.unit(state.offset)
@@ -76,7 +77,11 @@ def _risk(problem: Problem, state: State) -> Array:
     """The worst violation that each variable still in doubt could have."""
     qp = problem.qp
     excess = qp.target - state.scores[None] - qp.spread(state.offset)
-    risk = violations(qp, state.coef, excess) + _doubt(problem, state)
+    doubt = _doubt(problem, state)
+    risk = violations(qp, state.coef, excess) + doubt
+    # The objective rests on every support vector's score, and a tight tol asks for its digits too.
+    blur = _BLUR * doubt * problem.goal.aim / problem.goal.tol
+    risk = jnp.where(state.coef != 0, jnp.fmax(risk, blur), risk)
     return jnp.where(state.active, risk, -jnp.inf)
 
 

@@ -76,19 +76,27 @@ def _solve_jvp(memory: float, primals: tuple, tangents: tuple) -> tuple[Solution
     )
     has_free = qp.sums(free.astype(coef.dtype)) > 0
 
-    def system(unknowns: tuple[Array, Array]) -> tuple[Array, Array]:
-        change, shift = jnp.where(free, unknowns[0], 0), unknowns[1]
-        scores = _product(kernel, X, free.any(0), free.any(0), change.sum(0))
-        rows = jnp.where(free, scores[None] + qp.spread(shift), unknowns[0])
-        return rows, jnp.where(has_free, qp.sums(change), shift)
+    # One vector, because the transposed solve cannot take a part that no tangent reaches.
+    def pack(rows: Array, groups: Array) -> Array:
+        return jnp.concatenate([rows.ravel(), groups])
+
+    def unpack(vector: Array) -> tuple[Array, Array]:
+        return vector[: coef.size].reshape(coef.shape), vector[coef.size :]
+
+    def system(unknowns: Array) -> Array:
+        change, shift = unpack(unknowns)
+        moving = jnp.where(free, change, 0)
+        scores = _product(kernel, X, free.any(0), free.any(0), moving.sum(0))
+        rows = jnp.where(free, scores[None] + qp.spread(shift), change)
+        return pack(rows, jnp.where(has_free, qp.sums(moving), shift))
 
     given = lax.stop_gradient((kernel, X, qp.group))
-    d_free, d_offset = lax.custom_linear_solve(
-        system,
-        (jnp.where(free, d_residual, 0), jnp.where(has_free, d_deficit, 0)),
-        lambda _, right: free_system.solve(*given, free, right, memory),
-        symmetric=True,
-    )
+
+    def inverse(_: Any, right: Array) -> Array:
+        return pack(*free_system.solve(*given, free, unpack(right), memory))
+
+    right = pack(jnp.where(free, d_residual, 0), jnp.where(has_free, d_deficit, 0))
+    d_free, d_offset = unpack(lax.custom_linear_solve(system, right, inverse, symmetric=True))
     if len(qp.total) > 1:  # the free variables of one group move the anchors of the other
         rows = (anchors > 0).any((0, 1))
         d_residual -= _product(kernel, X, rows, free.any(0), d_free.sum(0))[None]
@@ -122,7 +130,9 @@ def _anchors(qp: QP, coef: Array, residual: Array) -> Array:
     can_move = jnp.stack([coef < qp.upper, coef > qp.lower])[:, None] & qp.members[None]
     ends = jnp.where(can_move, jnp.stack([residual, -residual])[:, None], -jnp.inf)
     value, index = largest(ends.reshape(2, len(qp.total), -1))
-    chosen = (jnp.arange(coef.size) == index[..., None]) & jnp.isfinite(value)[..., None]
+    chosen = (jnp.arange(coef.size)[None, None] == index[..., None]) & jnp.isfinite(value)[
+        ..., None
+    ]
     weights = chosen.sum(0) / jnp.maximum(chosen.sum((0, 2)), 1)[:, None]
     return weights.reshape(qp.members.shape).astype(coef.dtype)
 

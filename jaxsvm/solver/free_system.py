@@ -81,7 +81,7 @@ def _by_cholesky(
     factor = jax.scipy.linalg.cho_factor(centred + ridge * jnp.eye(len(K)), lower=True)
 
     def inverse(right: Array) -> Array:
-        # The ridge alone would magnify what lies in the null space. Filter that out, before and after.
+        # The ridge alone would magnify the null space. Filter that out, before and after.
         def apply(turn: Array, vector: Array) -> Array:
             solved = jax.scipy.linalg.cho_solve(factor, vector)
             return jnp.where(turn == 2, solved, vector - ridge * solved)
@@ -109,7 +109,7 @@ def _by_conjugate_residuals(
         return kernel_sums(kernel, X, features, origin, c, tile, (count, count))
 
     def inverse(right: Array) -> Array:
-        # Unlike that of conjugate gradients, this method's residual falls steadily even if K is singular.
+        # Unlike that of conjugate gradients, this residual falls steadily even if K is singular.
         def step(carry: tuple) -> tuple:
             turn, c, residual, direction, image, last, first = carry
             curved = centre(product(residual))

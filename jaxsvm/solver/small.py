@@ -14,7 +14,7 @@ from jaxsvm.tiles import weighted_sum
 
 TINY_ROWS, _MOST_VARIABLES = 256, 1024
 _EPS = 2.0**-52
-# For tiny problems further digits cost microseconds, and make the answer independent of the order of the rows.
+# For tiny problems further digits cost microseconds, and make the order of the rows irrelevant.
 _EXTRA_ACCURACY = 1e-7
 _STEPS_PER_VARIABLE = 100
 

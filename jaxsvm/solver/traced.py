@@ -94,7 +94,7 @@ def _solve_large(
 
 
 def _not_hoisted(is_due: Array, step: Callable[[Any], Any], carry: Any) -> Any:
-    """A loop's step inside a branch, or XLA would run its invariant parts even if it is never due."""
+    """A loop's step in a branch, or XLA would run its invariant parts even if it is never due."""
     return lax.cond(is_due, step, lambda carry: carry, carry)
 
 

@@ -1,0 +1,98 @@
+"""The solver for large problems: each of its phases, seen at work and checked in float64."""
+
+import numpy as np
+import pytest
+
+import jaxsvm
+from jaxsvm.kernels import RBF
+from jaxsvm.solver import host, placement
+from jaxsvm.solver.state import Phase, Tally
+from jaxsvm.testing import check_kkt
+from tests.problems import clouds
+
+ROWS = 5000  # enough for rows to be admitted gradually and set aside
+X, y = clouds(ROWS)
+
+
+@pytest.fixture
+def states(monkeypatch):
+    """Every state that the driver sees. Tiny budgets make it see each step."""
+    seen, run = [], placement.OneDevice.run
+
+    def spy(self, function, *args, **settings):
+        result = run(self, function, *args, **settings)
+        if function is host._advance:
+            seen.append(result)
+        return result
+
+    monkeypatch.setattr(placement.OneDevice, "run", spy)
+    monkeypatch.setattr(host._Pace, "next", lambda _: 1.0)
+    return seen
+
+
+def tallies(states):
+    return [Tally(*np.asarray(state.scalars)) for state in states]
+
+
+def test_rows_are_set_aside_and_pauses_change_nothing(states, monkeypatch):
+    paused = jaxsvm.fit_svc(RBF(0.5), X, y)
+    assert min(int(state.n_active) for state in states[1:]) < ROWS / 5
+    check_kkt(paused, X, y)
+    monkeypatch.undo()
+    np.testing.assert_array_equal(jaxsvm.fit_svc(RBF(0.5), X, y).dual_coef, paused.dual_coef)
+
+
+def test_admm_takes_over_when_smo_crawls(states):
+    model = jaxsvm.fit_svc(RBF(0.5), X, y, C=300.0)
+    assert Phase.ADMM in {tally.phase for tally in tallies(states)}
+    check_kkt(model, X, y, C=300.0)
+
+
+def test_refinement_reaches_a_tolerance_far_below_float32(states):
+    model = jaxsvm.fit_svc(RBF(0.5), X, y, tol=1e-9)
+    assert tallies(states)[-1].refinements > 0
+    check_kkt(model, X, y, tol=1e-9)
+
+
+def test_a_distant_row_makes_the_solver_give_up_float32(states):
+    far = np.vstack([X[:-1], [3000.0, 0, 0]])
+    model = jaxsvm.fit_svc(RBF(0.5), far, y)
+    assert Phase.RESTART in {tally.phase for tally in tallies(states)}
+    check_kkt(model, far, y)
+
+
+def test_repeated_rows_whose_rounding_errors_add_up():
+    levels = np.round(X)
+    check_kkt(jaxsvm.fit_svc(RBF(0.5), levels, y, C=30.0), levels, y, C=30.0)
+
+
+def test_certification_sees_errors_that_no_bound_foretold(monkeypatch):
+    init, noise = host.planning.init, np.random.default_rng(0).normal(size=5120)
+
+    def spoiled(*given):
+        state = init(*given)
+        return state._replace(scores=state.scores + 0.05 * noise)
+
+    monkeypatch.setattr(host.planning, "init", spoiled)
+    check_kkt(jaxsvm.fit_svc(RBF(0.5), X, y), X, y)
+
+
+def test_class_pairs_do_not_see_each_others_cached_rows(states):
+    wide, _ = clouds(900, features=200)
+    labels = np.digitize(wide[:, 0], [-0.5, 0.5])
+    model = jaxsvm.fit_svc(RBF(), wide, labels, memory_budget=2**23)
+    assert all(state.cache is not None for state in states)
+    check_kkt(model, wide, labels)
+
+
+def test_float32_screening_predicts_what_float64_scores_say():
+    model = jaxsvm.fit_svc(RBF(0.5), X, y)
+    scores = jaxsvm.decision_function(model, X)
+    inside, outside = X[scores > 0][:500], X[scores < 0][:500]
+    for _ in range(28):  # to within about 1e-8 of the boundary
+        middle = (inside + outside) / 2
+        positive = jaxsvm.decision_function(model, middle)[:, None] > 0
+        inside, outside = np.where(positive, middle, inside), np.where(positive, outside, middle)
+    points = np.vstack([inside, outside, X[:3000]])
+    expected = np.where(jaxsvm.decision_function(model, points) > 0, 1, -1)
+    np.testing.assert_array_equal(jaxsvm.predict(model, points), expected)
