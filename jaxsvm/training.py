@@ -125,7 +125,7 @@ def prepare(
     checks.kernel(kernel, width)
     if isinstance(kernel, Precomputed):
         _check_gram(X)
-    kernel = adapt_kernel(kernel, X, squares)
+    kernel = adapt_kernel(kernel.map_parts(_plain_numbers), X, squares)
 
     labels = traced_labels = None
     if task in CLASSIFIERS:
@@ -166,6 +166,17 @@ def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
         return part.replace(by_differences=True) if reach > _FAR else part
 
     return kernel.map_parts(adapt)
+
+
+def _plain_numbers(kernel: Kernel) -> Kernel:
+    """JAX would compile again for each type of number: 2, 2.0 and NumPy's."""
+    names = {name for name, _ in kernel.parameters()} - {"degree"}
+    changes = {
+        name: float(value)
+        for name, value in vars(kernel).items()
+        if name in names and isinstance(value, int | np.number)
+    }
+    return kernel.replace(**changes) if changes else kernel
 
 
 def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:

@@ -2,7 +2,7 @@
 
 import jax
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Compiling makes a first example slow, and the fixtures below hold no state between examples.
 settings.register_profile(
@@ -11,6 +11,7 @@ settings.register_profile(
     deadline=None,
     database=None,
     max_examples=15,
+    phases=[Phase.explicit, Phase.generate, Phase.shrink],
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.register_profile(
@@ -30,6 +31,12 @@ def either_precision(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def early_decomposition(monkeypatch):
+    """Send every problem above 256 rows to the solver for large ones, so that tests stay small."""
+    monkeypatch.setattr("jaxsvm.solver.small._MOST_VARIABLES", 0)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from jaxsvm import kernels
 
 FEATURES = 3
 SMALL = 60  # rows: the solver that holds the whole Gram matrix
-LARGE = 400  # rows: the decomposition solver, with three times the rows of its working set
+LARGE = 400  # rows: three working sets of the solver that `early_decomposition` selects
 TASKS = ("svc", "nu_svc", "svr", "nu_svr", "one_class")
 PARAMETERS = {
     "svc": {"C": 2.0},

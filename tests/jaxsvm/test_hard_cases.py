@@ -19,7 +19,7 @@ from jaxsvm.testing import check_kkt
 from tests.problems import KERNELS, LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit, solve
 
 pytestmark = [
-    pytest.mark.usefixtures("either_precision"),
+    pytest.mark.usefixtures("either_precision", "early_decomposition"),
     pytest.mark.filterwarnings("error::jaxsvm.ConvergenceWarning"),
 ]
 both_solvers = pytest.mark.parametrize("rows", [SMALL, LARGE])
