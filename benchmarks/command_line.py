@@ -49,10 +49,10 @@ def compare(name: str, ours: list[object], theirs: list[object], work: Path, rep
 
 
 def reading(source: Path, has_header: bool, work: Path, repeats: int) -> None:
-    lines = gzip.decompress(source.read_bytes()).splitlines(keepends=True)
+    lines = gzip.decompress(source.read_bytes()).splitlines()
     path, seconds = work / "rows", []
     for copies in (1, 10):
-        path.write_bytes(b"".join(lines[:has_header] + lines[has_header:] * copies))
+        path.write_bytes(b"\n".join(lines[:has_header] + lines[has_header:] * copies))
         seconds.append(min(timeit.repeat(lambda: read_data(path), number=1, repeat=repeats)))
     print(
         f"reading {source.name}: {len(lines) - has_header:,} rows {seconds[0]:.3f} s, "

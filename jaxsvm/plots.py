@@ -67,8 +67,8 @@ def plot_model(
     if model.task not in REGRESSORS:
         entries += _draw_lines(ax, model, mesh, grid)
     size = 3 * _marker_area(len(X))
-    rings = ax.scatter(*vectors.T, s=size, facecolors="none", edgecolors=_INK, linewidths=size / 90)
-    rings.set(gid="support vectors", zorder=4)
+    rings = ax.scatter(vectors[:, 0], vectors[:, 1], size, facecolors="none", edgecolors=_INK)
+    rings.set(gid="support vectors", zorder=4, linewidth=size / 90)
     entries.append((rings, "support vector"))
 
     names = model.feature_names or ("feature 1", "feature 2")
@@ -102,7 +102,7 @@ def plot_search(grid: GridScores, *, ax: Axes | None = None, name: str = "mean s
     ax.set(xlabel="gamma" if by_gamma else "kernel", ylabel="C")
     if max(scores.shape) <= 12:
         for (i, j), score in np.ndenumerate(scores):
-            colour = "white" if image.norm(score) < 0.6 else "black"
+            colour = "white" if np.less(image.norm(score), 0.6) else "black"
             ax.text(j, i, f"{score:.3f}", ha="center", va="center", color=colour, size=8)
     corner = (column - 0.5, row - 0.5)
     ax.add_patch(Rectangle(corner, 1, 1, fill=False, color="crimson", linewidth=2, clip_on=False))
@@ -210,7 +210,7 @@ def _draw_points(ax: Axes, model: Model, X: np.ndarray, y: Any, shading: Any) ->
         ax.scatter(*X.T, color="#555555", **style)
         return []
     if model.task in REGRESSORS:
-        ax.scatter(*X.T, c=y, cmap="viridis", norm=getattr(shading, "norm", None), **style)
+        ax.scatter(X[:, 0], X[:, 1], c=y, cmap="viridis", norm=shading and shading.norm, **style)
         return []
     entries, known = [], np.zeros(len(X), bool)
     for index, colour in enumerate(_colours(len(model.classes))):
@@ -243,14 +243,14 @@ def _draw_lines(ax: Axes, model: Model, mesh: Any, grid: np.ndarray) -> list:
         second, best = np.sort(leads, 1)[:, -2:].T
         leads = leads - np.where(leads == best[:, None], second[:, None], best[:, None])
 
-    lines = [("boundary", leads if model.multiclass else leads[:, :1], 0, "solid", 1.6)]
+    lines: list[Any] = [("boundary", leads if model.multiclass else leads[:, :1], 0, "solid", 1.6)]
     lines += [("margin", margins, 1, "dashed", 0.9)] * (model.task in CLASSIFIERS)
     entries = []
     for name, fields, level, dashes, width in lines:
         for field in fields.T:
             if field.min() < level < field.max():
                 heights = field.reshape(mesh[0].shape)
-                style = {"colors": _INK, "linestyles": dashes, "linewidths": width}
+                style: dict[str, Any] = {"colors": _INK, "linestyles": dashes, "linewidths": width}
                 ax.contour(*mesh, heights, [level], **style).set_gid(name)
         entries.append((Line2D([], [], color=_INK, linestyle=dashes, linewidth=width), name))
     return entries

@@ -2,15 +2,14 @@
 
 import argparse
 
-from jaxsvm.cli.inputs import load_model
 from jaxsvm.cli.paths import check_output
 from jaxsvm.files.libsvm_model import export_libsvm, import_libsvm
-from jaxsvm.files.model_file import save
+from jaxsvm.files.model_file import load, save
 
 
 def run(args: argparse.Namespace) -> None:
     check_output(args.output, args.model)
     if args.command == "export":
-        export_libsvm(load_model(args.model), args.output)
+        export_libsvm(load(args.model), args.output)
     else:
         save(import_libsvm(args.model, args.features), args.output)

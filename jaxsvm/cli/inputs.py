@@ -17,10 +17,12 @@ def load_model(path: str) -> Model:
     model = load(path)
     if model.info is not None and model.info.status:
         say(f"warning: {path} is from a fit that did not converge")
-    classes = model.classes
-    if classes is not None and classes.dtype.kind not in "iuf":  # a file has them as text
-        model = model.replace(labels=Labels.of(classes.astype(str)))
-    return model
+    if model.labels is None:
+        return model
+    classes = np.array(model.labels.values)  # a file has numbers or text, and no other objects
+    return model.replace(
+        labels=Labels.of(classes if classes.dtype.kind in "iuf" else classes.astype(str))
+    )
 
 
 def read_rows(model: Model, args: argparse.Namespace) -> tuple[Any, np.ndarray | None]:

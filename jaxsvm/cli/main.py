@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ def main(argv: Sequence[str]) -> int:
 def console() -> NoReturn:
     """Run the command that this process was started for."""
     args = parse(sys.argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # labels go out as they came in
     cache.configure(enabled=not args.no_cache)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(200_000)  # importing JAX makes a great many objects, and no garbage

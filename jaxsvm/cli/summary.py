@@ -39,24 +39,24 @@ def equations(model: Model, X: Any) -> Iterator[str]:
     if model.shift is not None:
         intercepts = intercepts - weights @ model.shift
     meanings = list(_meanings(model))
-    for w, b, meaning in zip(weights, intercepts, meanings[:_MOST_EQUATIONS], strict=False):
-        yield meaning.replace("\0", _affine(model, w, b, X), 1)
+    for w, b, (before, after) in zip(weights, intercepts, meanings[:_MOST_EQUATIONS], strict=False):
+        yield before + _affine(model, w, b, X) + after
     if len(meanings) > _MOST_EQUATIONS:
         yield f"and {len(meanings) - _MOST_EQUATIONS:,} more"
 
 
-def _meanings(model: Model) -> Iterator[str]:
-    """What each binary problem's sum means. A null character stands for the sum."""
+def _meanings(model: Model) -> Iterator[tuple[str, str]]:
+    """What stands before and after each binary problem's sum."""
     if model.task in REGRESSORS:
-        yield f"{model.layout.label_name or 'y'} = \0"
+        yield f"{model.layout.label_name or 'y'} = ", ""
     elif model.task == "one_class":
-        yield "\0 = 0, positive for inliers"
+        yield "", " = 0, positive for inliers"
     elif model.multiclass == "ovo":
         for first, second in itertools.combinations(model.classes, 2):
-            yield f"\0 = 0, positive for {first} against {second}"
+            yield "", f" = 0, positive for {first} against {second}"
     else:
         for label in model.classes if model.multiclass else model.classes[1:]:
-            yield f"\0 = 0, positive for {label}"
+            yield "", f" = 0, positive for {label}"
 
 
 def _affine(model: Model, w: np.ndarray, b: float, X: Any) -> str:

@@ -24,6 +24,7 @@ from jaxsvm.status import FitInterrupted, Status
 
 _WIDELY_DIFFERENT = 50
 _MANY_CLASSES = 50
+_LISTED_CLASSES = 10
 
 
 def run(args: argparse.Namespace) -> Exit:
@@ -87,20 +88,27 @@ def _read(args: argparse.Namespace) -> Dataset:
     else:
         name = f" ({layout.label_name!r})" if layout.label_name else ""
         label = f"column {(layout.label_position or 0) + 1}{name}"
-    if y is not None and not is_regression and args.task != "one-class":
-        count = len(np.unique(y))
-        measured = y.dtype.kind == "f" or (
-            y.dtype.kind == "i" and count > max(_MANY_CLASSES, len(y) / 10)
-        )
-        if args.task is None and count > 2 and measured:
-            raise ValueError(
-                f"the labels, from {label}, are {count:,} different numbers; give --task svr for a "
-                "quantity, --task svc for classes, or another column with --label"
-            )
-        label += f", {count:,} class{'es' * (count > 1)}"
     show("data", f"{X.shape[0]:,} rows, {X.shape[1]:,} feature{'s' * (X.shape[1] > 1)}")
     show("label", label)
+    if y is not None and not is_regression and args.task != "one-class":
+        _show_classes(y, certain=args.task is not None)
     return data
+
+
+def _show_classes(y: np.ndarray, certain: bool) -> None:
+    """List the classes, so that a misspelt label or the wrong column shows."""
+    classes, sizes = np.unique(y, return_counts=True)
+    many = len(classes) > max(_MANY_CLASSES, len(y) / 10)
+    if not certain and len(classes) > 2 and (y.dtype.kind == "f" or (y.dtype.kind == "i" and many)):
+        raise ValueError(
+            f"the labels are {len(classes):,} different numbers; give --task svr for a quantity, "
+            "--task svc for classes, or another column with --label"
+        )
+    pairs = zip(classes[:_LISTED_CLASSES].tolist(), sizes, strict=False)
+    rest = f", and {len(classes) - _LISTED_CLASSES:,} more" * (len(classes) > _LISTED_CLASSES)
+    show("classes", ", ".join(f"{label!r} ({size:,})" for label, size in pairs) + rest)
+    if sizes.min() == 1 and sizes.max() >= 10:
+        say(f"warning: only one row has the label {classes[sizes.argmin()].item()!r}")
 
 
 def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -99,8 +99,8 @@ def _decode(saved: Any, arrays: Arrays, template: Any) -> Any:
         like = template if isinstance(template, dict) else {}
         return {key: _decode(item, arrays, like.get(key)) for key, item in content.items()}
     if kind == "leaves":
-        structure = jax.tree.structure(template)
-        if structure.num_leaves != len(content):
+        leaves, structure = jax.tree.flatten(template)
+        if len(leaves) != len(content):
             raise ModelFileError(
                 "the kernel's parameters are in a container of your own; pass the kernel with "
                 "parameters of the same structure, and the saved values will fill it"

@@ -47,7 +47,7 @@ def test_the_classic_file_needs_no_options(cli):
     report = cli("train classic.txt -o m").report
     model = jaxsvm.fit_svc(RBF(), X[:, :2], y)
     wanted = jaxsvm.predict(model, X[:, :2])
-    assert report["label"] == "column 3, 2 classes"
+    assert report["label"] == "column 3" and report["classes"] == "-1 (30), 1 (30)"
     assert report["status"].startswith("converged")
     assert report["support vectors"] == str(len(model.dual_coef))
     assert report["training score"].endswith(f"({(wanted == y).sum()}/60)")
@@ -64,7 +64,7 @@ def test_columns_match_by_name_and_scaling_stays_in_the_model(cli):
     write("first.csv", WORDS, *wide.T, header=["kind", "a", "b", "c"])
     assert "consider --scale" in cli("train first.csv -o m --label kind").err
     done = cli("train first.csv -o m --label 1 --scale")
-    assert not done.err and done.report["label"] == "column 1 ('kind'), 2 classes"
+    assert not done.err and done.report["label"] == "column 1 ('kind')"
 
     write("new.csv", WORDS, *wide.T[::-1], header=["id", "c", "b", "a"])
     standard = (X - X.mean(0)) / X.std(0)
@@ -107,6 +107,16 @@ def test_options_reach_the_fit(cli, options, fit):
     assert model.task == wanted.task
     np.testing.assert_allclose(model.dual_coef, wanted.dual_coef, atol=1e-9)
     np.testing.assert_allclose(numbers(cli("predict m signs.txt").out), jaxsvm.predict(wanted, X))
+
+
+def test_a_stray_label_is_pointed_out(cli):
+    write("stray.csv", *X.T, [*np.where(y > 0, "rose", "lily")[:-1], "Rose"])
+    done = cli("train stray.csv -o m --multiclass ovr")
+    assert done.report["classes"] == "'Rose' (1), 'lily' (30), 'rose' (29)"
+    assert "only one row has the label 'Rose'" in done.err
+    header = cli("predict m stray.csv --scores").out.splitlines()[0]
+    assert header == "prediction,score Rose,score lily,score rose"
+    assert jaxsvm.load("m").multiclass == "ovr"
 
 
 def test_one_class_takes_every_column_as_a_feature(cli):
@@ -176,8 +186,9 @@ def test_a_model_that_was_fitted_in_python(cli):
 
 @pytest.mark.parametrize("stop", ["--max-iter 40", "--time-limit 1e-9", "Ctrl-C"])
 def test_an_unfinished_fit_spares_the_old_model_and_resumes(cli, monkeypatch, stop):
-    def interrupt(_):
-        raise KeyboardInterrupt
+    def interrupt(monitor):
+        monitor.interrupted = True
+        return jaxsvm.Status.INTERRUPTED
 
     rows, labels = clouds(LARGE)
     write("large.csv", *rows.T, labels)

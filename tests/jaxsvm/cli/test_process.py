@@ -11,6 +11,7 @@ import pytest
 import jaxsvm
 from jaxsvm.cli import cache
 from jaxsvm.kernels import RBF, Linear
+from jaxsvm.labels import Labels
 from tests.problems import clouds
 
 
@@ -51,12 +52,22 @@ def test_the_second_run_compiles_nothing(folder):
     uncached = start("predict m data.csv --no-cache")
     assert uncached.returncode == 0 and not folder.exists()
     first, second = (
-        start("predict m data.csv", JAX_DEBUG_LOG_MODULES="jax._src.compiler") for _ in range(2)
+        start("predict m data.csv", JAX_LOG_COMPILES="1", JAX_EXPLAIN_CACHE_MISSES="1")
+        for _ in range(2)
     )
-    assert "CACHE MISS" in first.stderr and "cache hit" not in first.stderr
-    assert "cache hit" in second.stderr and "CACHE MISS" not in second.stderr
+    assert "COMPILATION CACHE MISS" in first.stderr and "cache hit" not in first.stderr
+    assert "cache hit" in second.stderr and "COMPILATION CACHE MISS" not in second.stderr
     assert uncached.stdout == first.stdout == second.stdout
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_labels_are_printed_in_utf_8_whatever_the_locale(folder):
+    model = jaxsvm.Model.from_dual(Linear(), *clouds(), 0.0).replace(labels=Labels.of(["à", "é"]))
+    jaxsvm.save(model, "m")
+    Path("data.csv").write_text("9,0,0\n")
+    with open("out", "wb") as out:
+        start("predict m data.csv", stdout=out, PYTHONIOENCODING="ascii")
+    assert Path("out").read_text(encoding="utf-8").split() == ["é"]
 
 
 def test_a_closed_pipe_ends_quietly(folder):
