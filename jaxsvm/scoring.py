@@ -26,7 +26,7 @@ from jaxsvm.validation import Checks, as_rows, is_scipy
 
 def binary_scores(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """The score of each binary problem: each pair for one-vs-one, each class for one-vs-rest."""
-    return _apply(_checked(model), X, functools.partial(_evaluate, finish=None))
+    return _apply(_checked(model), X, mesh, functools.partial(_evaluate, finish=None))
 
 
 def decision_function(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
@@ -114,7 +114,7 @@ def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
             f"X has {X.shape[1]} columns, but the model has {model.n_features} {unit}."
         )
     Checks().finite_rows(X)
-    traced = under_transform(model, X)
+    traced = under_transform(X) or (not model.prepared and is_traced(model))
     if not traced:
         model = batches.on_host(model)
     result = function(model, _scaled(model, X), traced, mesh)

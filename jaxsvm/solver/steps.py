@@ -35,10 +35,8 @@ def cache_slots(kernel: Kernel, X: Any, rows: int, own_rows: int, memory: float)
     costly = isinstance(X, SparseRows) or X.shape[1] >= _CACHE_WIDTH
     if not costly or isinstance(kernel, Lookup):
         return 0
-    batch, row_bytes = (
-        cache.batch_size(X, rows, rows // own_rows),
-        own_rows * (4 if has_float32(kernel) else 8),
-    )
+    batch = cache.batch_size(X, rows, rows // own_rows)
+    row_bytes = own_rows * (4 if has_float32(kernel) else 8)
     slots = min(rows + 2 * batch, int(0.9 * memory) // row_bytes) // batch * batch
     return slots if slots >= max(2 * batch, rows // 5) else 0
 
