@@ -67,9 +67,11 @@ def calibrate(
     size = min(_SAMPLE_ROWS, _SAMPLE_SCORES // split.n_problems) if split.strategy else 0
     sample = namespace(lots).argsort(lots)[:size]
     options = dataclasses.replace(options, warm_start=None)
-    run = _traced if is_traced(model.intercept) else _on_host
-    calibration = run(formulation, training, split, tol, options, fold, sample)
-    if calibration is None:
+    given = formulation, training, split, tol, options, fold, sample
+    if is_traced(model.intercept):
+        calibration, failure = _traced(*given)
+        model = _with_failure(model, failure)
+    elif (calibration := _on_host(*given)) is None:
         return model
     return model.replace(calibration=calibration if split.strategy else calibration[:, 0])
 
@@ -159,24 +161,35 @@ def _traced(
     options: Options,
     fold: Any,
     sample: Any,
-) -> Array:
+) -> tuple[Any, Array]:
+    """The calibration, and for each problem the status of a fold that failed, or 0."""
     y, weight, fold = to_ambient((training.y, training.weight, fold))
 
-    def add_fold(scores: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_fold(scores: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
         part = training.replace(weight=item[1], checks=Checks())
-        fresh = binary_scores(fitting.fit(formulation, part, split, tol, options), training.X)
-        return jnp.where((fold == item[0])[:, None], fresh.reshape(scores.shape), scores), None
+        model: Any = fitting.fit(formulation, part, split, tol, options)
+        fresh = binary_scores(model, training.X).reshape(scores.shape)
+        failure = jnp.where(jnp.isnan(model.intercept), model.info.code, 0)
+        return jnp.where((fold == item[0])[:, None], fresh, scores), failure
 
     folds = jnp.arange(_FOLDS), to_ambient(_fold_weights(training, fold))
-    scores = lax.scan(add_fold, jnp.zeros((len(y), split.n_problems)), folds)[0]
+    scores, failures = lax.scan(add_fold, jnp.zeros((len(y), split.n_problems)), folds)
     own = _own_scores(split, scores, y)
     calibration = lax.map(
         lambda index: _sigmoid(*_problem(split, index, own, y, weight)),
         jnp.arange(split.n_problems),
     ).T
-    if split.strategy is None:
-        return calibration
-    return _sharpened(calibration, scores[sample], y[sample], weight[sample], split.strategy)
+    if split.strategy:
+        given = scores[sample], y[sample], weight[sample]
+        calibration = _sharpened(calibration, *given, split.strategy)
+    return calibration, failures.max(0)
+
+
+def _with_failure(model: Any, failure: Array) -> Model:
+    """Let a fold's failure show as the model's own would: in `info`, and as NaN."""
+    news = (failure > 0) & ~jnp.isnan(model.intercept)
+    info = model.info.replace(code=jnp.where(news, failure, model.info.code))
+    return model.replace(info=info, intercept=model.intercept * jnp.where(news, jnp.nan, 1))
 
 
 def _own_scores(split: Split, scores: Any, y: Any) -> Any:

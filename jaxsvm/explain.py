@@ -23,7 +23,7 @@ from jaxsvm.status import Status
 from jaxsvm.validation import Checks, as_rows, is_scipy
 from jaxsvm.voting import opponents
 
-_STARTS, _CANDIDATES = 8, 256
+_RAYS, _STARTS, _CANDIDATES = 4, 16, 256
 _TURNS, _HALVINGS = 200, 34
 _PAST = 1 + 1e-6  # so that rounding cannot bring the point back across
 
@@ -63,8 +63,9 @@ def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:
     def outward(steps: np.ndarray) -> np.ndarray:
         return _unit(sign * scale * saliency(model, x + scale * steps))
 
-    downhill = (-1 if model.multiclass else sign) * scale * saliency(model, x)
-    steps = _shorten(is_across, _starts(model, x, scale, downhill, is_across))
+    rivals = [(label, own) for label in model.classes if label != own] if model.multiclass else []
+    slopes = [sign * scale * saliency(model, x, pair) for pair in rivals or (None,)]
+    steps = _starts(_to_support_vectors(model, x, scale, is_across), slopes, is_across)
     # At the nearest point the step is normal to the boundary, so turn each step that way.
     rate = np.ones((len(steps), 1))
     for _ in range(_TURNS):
@@ -182,28 +183,38 @@ def _unit(steps: np.ndarray) -> np.ndarray:
     return steps / np.where(_length(steps) > 0, _length(steps), 1)
 
 
-def _starts(
-    model: Model, x: np.ndarray, scale: np.ndarray, downhill: np.ndarray, is_across: Callable
+def _to_support_vectors(
+    model: Model, x: np.ndarray, scale: np.ndarray, is_across: Callable
 ) -> np.ndarray:
-    """Steps that cross: down the gradient, and to the nearest support vectors on the other side."""
-    vectors, found = model.support_vectors, []
+    """The shortest steps to support vectors on the other side."""
+    vectors, found = model.support_vectors, np.zeros((0, len(x)))
     for first in range(0, len(vectors), _CANDIDATES):
         Z = vectors[np.arange(first, min(first + _CANDIDATES, len(vectors)))]
         Z = Z.to_scipy().toarray() if isinstance(Z, SparseRows) else np.asarray(Z, float)
         Z = Z * (1 if model.scale is None else model.scale)
         Z = Z + (0 if model.shift is None else model.shift)
         steps = np.divide(Z - x, scale, out=np.zeros_like(Z), where=scale > 0)
-        steps = np.concatenate([*found, steps[is_across(steps)]])
-        found = [steps[np.argsort(_length(steps)[:, 0])[: _STARTS - 1]]]
+        found = _shortest(np.concatenate([found, steps[is_across(steps)]]), 4 * _STARTS)
+    return found
 
-    reach = _length(found[0][0]) if found and len(found[0]) else 1.0
-    ray = 2.0 ** np.arange(-20, 20.5, 0.5)[:, None] * reach * _unit(downhill)
-    if found and len(found[0]):
-        ray = ray[:45]  # beyond a few times the distance of a known crossing, it cannot win
-    starts = np.concatenate([*found, ray[is_across(ray)][:1]])
+
+def _starts(known: np.ndarray, slopes: list[np.ndarray], is_across: Callable) -> np.ndarray:
+    """Steps to the boundary: up the slope to each rival class, and along those `known` to cross."""
+    # Far past a known crossing, a ray cannot win.
+    reach = 4 * _length(known[0]) if len(known) else 2.0**20
+    lengths = reach * 2.0 ** np.arange(-40, 0, 0.25)[:, None]
+    lines = (lengths * _unit(slope) for slope in slopes)
+    rays = np.concatenate([line[is_across(line)][:1] for line in lines])
+    starts = np.concatenate([_shortest(rays, _RAYS), known])
     if len(starts) == 0:
         raise ValueError("No point was found for which the model predicts something else.")
+    n_rays, starts = min(len(rays), _RAYS), _shorten(is_across, starts)
+    starts = np.concatenate([starts[:n_rays], _shortest(starts[n_rays:], _STARTS)])
     return starts[np.arange(_STARTS) % len(starts)]  # one shape, which compiles once
+
+
+def _shortest(steps: np.ndarray, count: int) -> np.ndarray:
+    return steps[np.argsort(_length(steps)[:, 0])[:count]]
 
 
 def _shorten(is_across: Callable, steps: np.ndarray) -> np.ndarray:

@@ -89,7 +89,8 @@ def fit_paths(
 
     problems = len(trainings) * len(formulations) * split.n_problems
     with Monitor(problems, options.progress, options.time_limit) as monitor:
-        monitor.map(fit_or_stop_all, groups, threads)
+        # Grids end with their most flexible kernel, which is the slowest and so should go first.
+        monitor.map(fit_or_stop_all, groups[::-1], threads)
     if monitor.interrupted:
         raise KeyboardInterrupt
     return outcomes
@@ -123,7 +124,7 @@ def _carry_over(old: QP, solution: Solution, qp: QP, ratio: float) -> tuple[Any,
     Where classes overlap the solution grows with C, and where they do not it stays. The dual
     objective tells which is nearer.
     """
-    coef, scores = solution.coef, solution.scores
+    coef, scores = np.asarray(solution.coef), np.asarray(solution.scores)
     gain, curvature = (old.target * coef).sum(), (coef.sum(0) * scores).sum()
     if np.isfinite(ratio) and gain > curvature * (1 + ratio) / 2:
         # Rounding must not leave a variable a hair inside its bound.

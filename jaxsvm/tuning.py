@@ -118,7 +118,7 @@ def _descend(
     seen: dict[bytes, float] = {}
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = loss(unravel(point))
+        value, gradient = loss(unravel(jnp.asarray(point)))
         value, gradient = float(value), np.asarray(ravel_pytree(gradient)[0])
         if not np.isfinite(value + gradient.sum()):
             if not seen:
@@ -136,9 +136,9 @@ def _descend(
         monitor.solved()
 
     path = [np.asarray(origin)]
-    limits = {"maxiter": steps, "maxfun": 3 * steps, "maxls": 8, "ftol": 1e-6}
+    limits = {"maxiter": steps, "maxfun": 3 * steps, "maxls": 8, "ftol": 1e-4}
     minimize(objective, path[0], jac=True, method="L-BFGS-B", callback=record, options=limits)
-    return unravel(path[-1]), np.array([seen[point.tobytes()] for point in path])
+    return unravel(jnp.asarray(path[-1])), np.array([seen[point.tobytes()] for point in path])
 
 
 def _moved(start: Any, moves: Any) -> Any:

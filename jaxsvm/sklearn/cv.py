@@ -3,7 +3,7 @@
 import copy
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -71,7 +71,7 @@ class BaseGridSVM(BaseEstimator):
         results, names = _results(params, outcomes)
         self._check_refit(names)
 
-        found = {"cv_results_": results, "n_splits_": len(outcomes[0])}
+        found: dict[str, Any] = {"cv_results_": results, "n_splits_": len(outcomes[0])}
         found["scorer_"] = scorers.get("score", scorers)
         found["multimetric_"] = names != ["score"]
         metric = self.refit if found["multimetric_"] else "score"
@@ -132,7 +132,7 @@ class BaseGridSVM(BaseEstimator):
             if is_object or not hasattr(whole.kernel, "gamma"):
                 return [{}]
             gammas = [float(whole.kernel.gamma) * factor for factor in _GAMMA_FACTORS]
-        if isinstance(gammas, str) or not np.iterable(gammas) or len(gammas) == 0:
+        if isinstance(gammas, str) or not isinstance(gammas, Collection) or len(gammas) == 0:
             raise ValueError(f"gammas must be a list of one or more values, but is {gammas!r}.")
         return [{"kernel__gamma" if is_object else "gamma": gamma} for gamma in gammas]
 
