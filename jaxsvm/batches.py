@@ -25,6 +25,7 @@ from jaxsvm.tiles import origin_of
 from jaxsvm.validation import is_scipy
 
 _BATCH_NUMBERS = 1 << 23
+_NEAR = 1e4  # a squared distance from the origin that costs float64 no digits that matter
 _QUEUE = 4  # batches in flight
 _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
@@ -96,7 +97,10 @@ def _expansion(model: Model, fast: bool) -> Expansion:
         return Expansion(model.kernel, *given)
 
     def build() -> Expansion:
-        return _with_features(_remember(model, "layout", lay_out), fast)
+        expansion = _with_features(_remember(model, "layout", lay_out), fast)
+        if fast or (has_float32(model.kernel) and np.asarray(expansion.features[1]).max() < _NEAR):
+            return expansion.replace(kernel=expansion.kernel.rough())
+        return expansion
 
     return _remember(model, f"expansion {fast}", build)
 

@@ -62,7 +62,7 @@ def _block(kernel: Kernel, X: Any, Z: Any) -> Any:
 
 
 def _in_tiles(kernel: Kernel, X: Any, Z: Any, symmetric: bool) -> np.ndarray:
-    """Fill the matrix tile by tile, while the device works on the next. Symmetry halves the work."""
+    """Store each tile while the device works on the next. Symmetry halves the work."""
     K, side = np.empty((len(X), len(Z))), 1024
     height, width = (min(side, bucket(max(len(rows), 1))) for rows in (X, Z))
     waiting: list[tuple[int, int, Any]] = []

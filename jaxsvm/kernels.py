@@ -88,6 +88,10 @@ class Kernel(PyTree):
         parts = self.parts().values()
         return bool(parts) and all(part.stationary for part in parts)
 
+    def rough(self) -> "Kernel":
+        """A faster twin, with the same features, for callers that bound its rounding error."""
+        return self
+
     def parts(self) -> dict[str, "Kernel"]:
         """The kernels that this one is made of, by field name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Kernel)}
@@ -214,7 +218,8 @@ class DistanceKernel(Kernel):
 
     def _denoised(self, squared: Array, norms: Array) -> Array:
         """Make r² exactly 0 where it is only rounding error, and keep its derivatives."""
-        noise = 32 * jnp.finfo(squared.dtype).eps * norms[:, None]
+        noise = (4 if squared.dtype == jnp.float32 else 32) * jnp.finfo(squared.dtype).eps
+        noise = noise * norms[:, None]
         return jnp.where(squared > noise, squared, squared - lax.stop_gradient(squared))
 
 
@@ -250,9 +255,13 @@ class RBF(DistanceKernel):
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-squared)
 
+    def rough(self) -> Kernel:
+        return _RoughRBF(self.gamma) if type(self) is RBF and not self.by_differences else self
+
+
+class _RoughRBF(RBF):
     def _denoised(self, squared: Array, norms: Array) -> Array:
-        # Float32 is the fast path, and those who take it allow for its rounding error.
-        return squared if squared.dtype == jnp.float32 else super()._denoised(squared, norms)
+        return squared
 
 
 Gaussian = RBF

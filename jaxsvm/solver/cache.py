@@ -56,7 +56,7 @@ class Cache(NamedTuple):
 
 def kernel_rows(geometry: Geometry, index: Array) -> Array:
     """This device's columns of the rows that all devices ask for."""
-    return geometry.kernel.block(geometry.team.gather(geometry.features(index)), geometry.working)
+    return geometry.between(geometry.team.gather(geometry.features(index)), geometry.working)
 
 
 def batch_size(X: Any, rows: int, devices: int) -> int:

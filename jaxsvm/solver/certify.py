@@ -94,7 +94,7 @@ def _exact_scores(problem: Problem, state: State, rows: Array) -> Array:
         columns = take(state.order, places)
         weights = jnp.where(places < state.n_active, take(c, columns), 0)
         right, weights = team.gather((geometry.features(columns), weights))
-        return total + weighted_sum(geometry.kernel.block(left, right), weights)
+        return total + weighted_sum(geometry.between(left, right), weights)
 
     n_tiles = -(-team.max(state.n_active) // _COLUMNS)
     return lax.fori_loop(jnp.int32(0), n_tiles, add_tile, jnp.zeros(len(rows)))

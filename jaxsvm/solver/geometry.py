@@ -74,10 +74,13 @@ class Geometry(PyTree):
             return take(self.working, index)
         return self.kernel.features(take(self.X, take(self.rows, index)).astype(float), self.origin)
 
+    def between(self, left: Features, right: Features) -> Array:
+        return (self.kernel.rough() if self.in_float32 else self.kernel).block(left, right)
+
     def block(self, index: Array) -> Array:
         """The Gram block of the rows that all devices ask for."""
         features = self.team.gather(self.features(index))
-        return self.kernel.block(features, features)
+        return self.between(features, features)
 
     def add_columns(
         self, scores: Array, span: tuple[Array, Any, Any], index: Array, change: Array
@@ -100,7 +103,7 @@ class Geometry(PyTree):
             left = self.features(rows)
 
             def add_tile(index: Array, total: Array) -> Array:
-                block = self.kernel.block(left, take(columns, moved[index]))
+                block = self.between(left, take(columns, moved[index]))
                 return total + weighted_sum(block, change[index])
 
             total = lax.fori_loop(jnp.int32(0), n_tiles, add_tile, jnp.zeros(height))
