@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm import sparse
@@ -195,7 +196,7 @@ def _variance(X: Any, weight: Any, squares: Any) -> Any:
     """The variance of all entries, in which a row of weight k counts k times."""
     share, width = weight / weight.sum() / X.shape[1], X.shape[1]
     if isinstance(X, sparse.SparseRows):
-        sums, squares = sparse.matvec(X, np.ones(width)), sparse.squared_norms(X)
+        sums, squares = sparse.matvec(X, jnp.ones(width, X.dtype)), sparse.squared_norms(X)
     else:
         sums = map_rows(lambda X: X.sum(1), X)
     mean = (share * sums).sum()
@@ -238,8 +239,8 @@ def _weigh_classes(
             class_weight = {-1 if label == 0 else label: v for label, v in class_weight.items()}
         if unknown := [label for label in class_weight if label not in classes]:
             raise ValueError(f"class_weight names {unknown}, but the classes are {list(classes)}.")
-        factors = (class_weight.get(label, 1.0) for label in classes)
-        factors = [checks.number(value, "class_weight", zero=True) for value in factors]
+        given = (class_weight.get(label, 1.0) for label in classes)
+        factors = [checks.number(value, "class_weight", zero=True) for value in given]
         weight = weight * xp.asarray(factors)[y]
     elif isinstance(class_weight, str) and class_weight == "balanced":
         totals = xp.bincount(y, weight, **length)
