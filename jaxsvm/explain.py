@@ -23,7 +23,7 @@ from jaxsvm.status import Status
 from jaxsvm.validation import Checks, as_rows, is_scipy
 from jaxsvm.voting import opponents
 
-_RAYS, _STARTS, _CANDIDATES = 4, 16, 256
+_RAYS, _STARTS, _CANDIDATES, _PROBES = 4, 16, 256, 512
 _TURNS, _HALVINGS = 200, 34
 _PAST = 1 + 1e-6  # so that rounding cannot bring the point back across
 
@@ -75,8 +75,7 @@ def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:
         turned = _unit(_unit(steps) + turn) * _length(steps)
         better = is_across(turned)
         rate *= np.where(better, 1.2, 0.4)[:, None]
-        if better.any():
-            steps[better] = _shorten(is_across, turned[better])
+        steps[better] = _shorten(is_across, turned[better])
     step = steps[_length(steps).argmin()]
     return x + scale * (step * _PAST if is_across(step * _PAST) else step)
 
@@ -209,7 +208,12 @@ def _starts(known: np.ndarray, slopes: list[np.ndarray], is_across: Callable) ->
     if len(starts) == 0:
         raise ValueError("No point was found for which the model predicts something else.")
     n_rays, starts = min(len(rays), _RAYS), _shorten(is_across, starts)
-    starts = np.concatenate([starts[:n_rays], _shortest(starts[n_rays:], _STARTS)])
+    # The boundary may come nearer where there is no data and no slope leads, so look all around.
+    probes = np.random.default_rng(0).normal(size=(_PROBES, starts.shape[1]))
+    probes = _unit(probes * starts.any(0)) * _length(starts).min()
+    probes = _shorten(is_across, probes[is_across(probes)][:_STARTS])
+    others = _shortest(np.concatenate([starts[n_rays:], probes]), _STARTS)
+    starts = np.concatenate([starts[:n_rays], others])
     return starts[np.arange(_STARTS) % len(starts)]  # one shape, which compiles once
 
 
@@ -220,7 +224,7 @@ def _shortest(steps: np.ndarray, count: int) -> np.ndarray:
 def _shorten(is_across: Callable, steps: np.ndarray) -> np.ndarray:
     """Cut steps that cross to where they only just do, by bisection."""
     short, long = np.zeros((len(steps), 1)), np.ones((len(steps), 1))
-    for _ in range(_HALVINGS):
+    for _ in range(_HALVINGS if len(steps) else 0):
         middle = (short + long) / 2
         across = is_across(middle * steps)[:, None]
         short, long = np.where(across, short, middle), np.where(across, middle, long)

@@ -77,7 +77,7 @@ def test_nearest_point_across_a_plane_is_the_projection(scale):
     ],
 )
 def test_no_point_across_is_nearer(fit):
-    model, directions = fit(), np.random.default_rng(0).normal(size=(2000, 3))
+    model, directions = fit(), np.random.default_rng(1).normal(size=(2000, 3))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     for x in POINTS:
         found = nearest_across(model, x)
