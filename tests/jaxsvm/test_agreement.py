@@ -11,7 +11,17 @@ import reference
 from jaxsvm.kernels import RBF, Linear
 from jaxsvm.solver import steps
 from jaxsvm.testing import check_kkt, overlapping_data, regression_data, separable_data
-from tests.problems import KERNELS, LARGE, PARAMETERS, SEMIDEFINITE, TASKS, clouds, fit, solve
+from tests.problems import (
+    KERNELS,
+    LARGE,
+    PARAMETERS,
+    SEMIDEFINITE,
+    TASKS,
+    clouds,
+    data_for,
+    fit,
+    solve,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("early_decomposition"),
@@ -166,3 +176,11 @@ def test_agreement_fails_with_a_broken_intercept_or_kernel():
     ):
         with pytest.raises(AssertionError):
             assert_agrees(broken, gram, X, y)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_few_hundred_rows_agree_by_the_default_solver(task, monkeypatch):
+    monkeypatch.undo()  # of `early_decomposition`
+    (X, y), (kernel, gram) = data_for(task, MANY[0]), KERNELS["rbf"](0.5)
+    model = fit(task, kernel, X, y, tol=TOL, **PARAMETERS[task])
+    assert_agrees(model, gram, X, y, **PARAMETERS[task])
