@@ -4,11 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import derivatives, fits, scale, workloads
+from benchmarks import derivatives, fits, scale, variety, workloads
 from benchmarks.measure import Settings, Table
 
 SUITES = {
     "fits": fits.run,
+    "variety": variety.run,
     "search": workloads.search,
     "linear": workloads.linear,
     "sparse": workloads.sparse,

@@ -56,6 +56,13 @@ def generated(rows: int, features: int, seed: int = 0) -> tuple[np.ndarray, np.n
     return X, (np.sin(2 * a) + b * c + 0.3 * rng.normal(size=rows) > 0).astype(int)
 
 
+def ball(rows: int, features: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Normal rows inside or outside a sphere, with noise that mislabels about one in twenty."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, features))
+    return X, (np.linalg.norm(X, axis=1) + 0.1 * rng.normal(size=rows) > features**0.5).astype(int)
+
+
 def text_like(rows: int, words: int = 100_000) -> Case:
     """tf-idf rows of 0.1% density, with Zipf's word frequencies and uneven lengths."""
     from scipy.sparse import csr_matrix

@@ -12,7 +12,7 @@ def _data(name: int | str) -> tuple:
     if name == "fashion":
         (X, y), (X_test, y_test) = cases.fashion(), cases.fashion("t10k")
         return X / 255, y, X_test / 255, y_test
-    return *cases.generated(name, _FEATURES), *cases.generated(_TEST_ROWS, _FEATURES, seed=1)
+    return *cases.ball(name, _FEATURES), *cases.ball(_TEST_ROWS, _FEATURES, seed=1)
 
 
 def _report(model, X_test, y_test) -> dict:
@@ -42,8 +42,8 @@ def _exact(library: str, name: int | str) -> tuple[float, dict]:
 
 
 def _predict(library: str, rows: int, share: int) -> tuple[float, dict]:
-    model = measure.estimator(library).fit(*cases.generated(10_000, _FEATURES))
-    X = cases.generated(rows // (1 if library == OURS else share), _FEATURES, seed=1)[0]
+    model = measure.estimator(library).fit(*cases.ball(10_000, _FEATURES))
+    X = cases.ball(rows // (1 if library == OURS else share), _FEATURES, seed=1)[0]
     elapsed, _ = once(lambda: model.predict(X))
     return elapsed * rows / len(X), {"Peak memory": measure.peak_memory()}
 

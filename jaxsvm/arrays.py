@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxsvm.sparse import SparseRows
 
+_SHARED_BYTES = 1 << 16
 _ALIGNMENT = 64  # bytes; on the CPU, JAX shares an aligned array instead of copying it
 
 
@@ -69,6 +70,8 @@ def pad_rows(X: Any, count: int) -> Any:
     if isinstance(X, SparseRows):
         return X[np.minimum(np.arange(count), len(X) - 1)]
     size = count * math.prod(X.shape[1:]) * X.dtype.itemsize
+    if size < _SHARED_BYTES and len(X):
+        return X.take(np.arange(count), axis=0, mode="clip")
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     padded = raw[start : start + size].view(X.dtype).reshape(count, *X.shape[1:])
@@ -106,9 +109,9 @@ def largest(values: Array) -> tuple[Array, Array]:
 
 
 def reduce_all(
-    sums: Sequence[Array] = (), maxima: Sequence[Array] = ()
+    sums: Sequence[Array] = (), maxima: Sequence[Array] = (), axes: Sequence[int] = ()
 ) -> tuple[Sequence[Array], Sequence[Array]]:
-    """Sum some arrays and maximise others, all of one shape, in one pass.
+    """Sum some arrays and maximise others, all of one shape, in one pass over `axes` or all.
 
     On a CPU this compiles to one kernel, where each `sum` or `max` takes about four.
     """
@@ -124,7 +127,7 @@ def reduce_all(
         operands,
         tuple(first[: len(operands)]),
         lambda a, b: tuple(op(x, y) for op, x, y in zip(combine, a, b, strict=False)),
-        tuple(range(operands[0].ndim)),
+        tuple(axes or range(operands[0].ndim)),
     )
     return results[: len(sums)], results[len(sums) : len(sums) + len(maxima)]
 

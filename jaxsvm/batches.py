@@ -170,4 +170,4 @@ def _in_batches(model: Model, X: Any, function: Callable, mesh: Mesh | None) -> 
         results.append(function(pad_rows(rows.toarray() if is_scipy(rows) else rows, size)))
         if len(results) > _QUEUE:
             results[-_QUEUE] = np.asarray(results[-_QUEUE])
-    return np.concatenate(results)[:total]
+    return np.concatenate([np.asarray(result) for result in results])[:total]

@@ -89,8 +89,9 @@ class Checks:
             values = X.values if isinstance(X, SparseRows) else X
             self.require(jnp.isfinite(values).all(), name, "must be finite")
             return None
-        with np.errstate(over="ignore", invalid="ignore"):
-            squares = X.multiply(X).sum(1) if is_scipy(X) else np.einsum("ij,ij->i", X, X)
+        squares = X.multiply(X).sum(1) if is_scipy(X) else np.einsum("ij,ij->i", X, X)
+        if squares.max(initial=0) < np.inf:
+            return squares
         for row in np.flatnonzero(~np.isfinite(squares)):
             values = X[[row]].toarray()[0] if is_scipy(X) else X[row]
             for column in np.flatnonzero(~np.isfinite(values)):

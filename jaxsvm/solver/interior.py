@@ -7,14 +7,14 @@ needs float64.
 """
 
 from collections.abc import Callable
-from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.solver.qp import QP, offset_interval
+from jaxsvm.arrays import row_sums
+from jaxsvm.solver.qp import QP, masked_sums, offset_interval, restore_sums
 
 MAX_ITERATIONS = 200
 _EPS = 2.0**-52
@@ -86,28 +86,30 @@ def init(algebra: Algebra, qp: QP) -> State:
     """Start from a feasible point, with every variable of a group equally far across its box."""
     takes_part = qp.lower < qp.upper
     anchor = jnp.where(jnp.isfinite(qp.lower), qp.lower, qp.upper)
-    count, *sums = _sums(takes_part, 1.0, jnp.abs(qp.target), jnp.abs(algebra.diagonal))
+    count, *sums = masked_sums(takes_part, 1.0, jnp.abs(qp.target), jnp.abs(algebra.diagonal))
     target_size, diagonal_size = (total / jnp.maximum(count, 1) for total in sums)
     diagonal_size = jnp.where(diagonal_size > 0, diagonal_size, 1)
 
     # An infinite bound is replaced by one that leaves room for the group's total.
-    span = 2 * jnp.abs(qp.total - _sums(qp.members, anchor)[0])
-    span = _spread(qp, span + jnp.where(target_size > 0, target_size, 1) / diagonal_size)
+    span = 2 * jnp.abs(qp.total - masked_sums(qp.members, anchor)[0])
+    span = qp.spread(span + jnp.where(target_size > 0, target_size, 1) / diagonal_size)
     lower = jnp.where(jnp.isfinite(qp.lower), qp.lower, anchor - span)
     upper = jnp.where(jnp.isfinite(qp.upper), qp.upper, anchor + span)
 
     ends = jnp.stack([lower, upper])
-    sums = _exact_sums(qp, jnp.concatenate([ends, jnp.abs(ends)]))
+    sums = qp.sums(jnp.concatenate([ends, jnp.abs(ends)]))
     room = jnp.stack([qp.total - sums[0], sums[1] - qp.total])
     room = jnp.where(room > 64 * _EPS * sums[2:], room, 0)  # a group may have no interior
-    slack = _spread(qp, room / jnp.where(_add_up(room) > 0, _add_up(room), 1)) * (upper - lower)
+    slack = qp.spread(room / jnp.where(row_sums(room) > 0, row_sums(room), 1)) * (upper - lower)
     coef = jnp.where(slack[0] <= slack[1], lower + slack[0], upper - slack[1])
     bounded = (slack[0] > 0) & (slack[1] > 0) & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
 
-    residual = qp.target - algebra.product(_add_up(coef))
+    residual = qp.target - algebra.product(row_sums(coef))
     violation = _violation(qp, coef, residual)
     dual_size = jnp.where(target_size > 0, 2 * target_size, violation)
-    centre = dual_size * _sums(bounded[0] | bounded[1], jnp.minimum(slack[0], slack[1]))[0] / count
+    centre = (
+        dual_size * masked_sums(bounded[0] | bounded[1], jnp.minimum(slack[0], slack[1]))[0] / count
+    )
     slack = jnp.where(bounded, slack, 1)
     return State(
         iterate=Iterate(
@@ -129,7 +131,7 @@ def init(algebra: Algebra, qp: QP) -> State:
 def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     """Factorise once and take one step."""
     old = state.iterate
-    residual = qp.target - algebra.product(_add_up(old.coef))
+    residual = qp.target - algebra.product(row_sums(old.coef))
     direction = _direction(algebra, qp, old, residual, state.ridge * state.curvature)
 
     length = jnp.minimum(1, _TO_BOUNDARY * direction.reach)
@@ -139,9 +141,9 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
         old.slack * (1 + length * direction.slack_rate),
         old.dual * (1 + length * direction.dual_rate),
     )
-    gap, size, noise, descent = _sums(
+    gap, size, noise, descent = masked_sums(
         qp.lower < qp.upper,
-        _add_up(new.slack * new.dual),
+        row_sums(new.slack * new.dual),
         jnp.abs(new.coef),
         jnp.where(jnp.isinf(qp.upper - qp.lower), _EPS * jnp.abs(old.coef) * state.curvature, 0),
         old.coef * (residual - qp.target / 2),
@@ -152,7 +154,7 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
 
     def rounded() -> tuple[Array, Array]:
         coef = _round_to_bounds(qp, old, direction)
-        return coef, qp.target - algebra.product(_add_up(coef))
+        return coef, qp.target - algebra.product(row_sums(coef))
 
     # Far from the optimum, rounding would cost time and spoil the answer of an interrupted solve.
     near = closed | (gap <= _NEAR * state.first_gap)
@@ -232,11 +234,11 @@ def _direction(
     bounded = point.dual > 0
     products = point.slack * point.dual
     inverse_slack = jnp.where(bounded, jnp.array([1.0, -1.0])[:, None, None] / point.slack, 0)
-    stiffness = _add_up(point.dual / point.slack)
+    stiffness = row_sums(point.dual / point.slack)
     weight = jnp.where(stiffness > 0, 1 / (stiffness + ridge), 0)
     solve = _newton_solver(algebra, qp, weight)
-    right = residual - _spread(qp, point.offset)
-    deficit = qp.total - _exact_sums(qp, point.coef)
+    right = residual - qp.spread(point.offset)
+    deficit = qp.total - qp.sums(point.coef)
 
     def towards(aim: Array) -> _Direction:
         pull = aim * inverse_slack
@@ -255,9 +257,9 @@ def _direction(
         trial = towards(aim)
         best = _choose((count < 2) | (trial.reach > best.reach), trial, best)
         length = jnp.minimum(1, best.reach)
-        pairs, gap, gap_after = _sums(
+        pairs, gap, gap_after = masked_sums(
             weight > 0,
-            *(_add_up(v) for v in (bounded.astype(float), products, products_after(best, length))),
+            *(row_sums(v) for v in (bounded.astype(float), products, products_after(best, length))),
         )
         centre = jnp.where(count == 0, gap / pairs * jnp.minimum(gap_after / gap, 1) ** 4, centre)
         mehrotra = centre - products * best.slack_rate * best.dual_rate
@@ -274,25 +276,25 @@ def _newton_solver(
     algebra: Algebra, qp: QP, weight: Array
 ) -> Callable[[Array, Array], tuple[Array, Array]]:
     """Solve Kc + coef / weight + offset = right for coef and offset, given coef's group sums."""
-    row_weight = _add_up(weight)
+    row_weight = row_sums(weight)
     share = weight / jnp.where(row_weight > 0, row_weight, 1)
     solve_rows = algebra.factor(row_weight)
 
     def solve_sides(right: Array) -> Array:
-        coef = share * solve_rows(_add_up(share * right))
+        coef = share * solve_rows(row_sums(share * right))
         if len(weight) == 2:  # the two sides of a row can also move against each other
             coef += weight * share[::-1] * (right - right[::-1])
         return coef
 
     responses = lax.map(solve_sides, qp.members.astype(weight.dtype))
-    schur = jnp.stack(_sums(qp.members, *responses), axis=1)
+    schur = jnp.stack(masked_sums(qp.members, *responses), axis=1)
     schur += jnp.diag(jnp.diagonal(schur) == 0)  # a group in which nothing can move
 
     def solve(right: Array, sums: Array) -> tuple[Array, Array]:
         coef = solve_sides(right)
-        excess = _sums(qp.members, coef)[0] - sums
+        excess = masked_sums(qp.members, coef)[0] - sums
         offset = excess / schur[0] if len(sums) == 1 else jnp.linalg.solve(schur, excess)
-        return coef - _add_up(offset[:, None, None] * responses), offset
+        return coef - row_sums(offset[:, None, None] * responses), offset
 
     return solve
 
@@ -304,48 +306,12 @@ def _round_to_bounds(qp: QP, point: Iterate, direction: _Direction) -> Array:
     coef = jnp.clip(point.coef + direction.coef, qp.lower, qp.upper)
     coef = jnp.where(active[0], qp.lower, jnp.where(active[1], qp.upper, coef))
 
-    # The free variables restore each group's sum, or all variables if those lack the room.
-    deficit = qp.total - _exact_sums(qp, coef)
-    room = jnp.where(_spread(qp, deficit) > 0, qp.upper - coef, coef - qp.lower)
-    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + jnp.abs(_spread(qp, deficit)), room)
-    free_room = jnp.where((qp.lower < coef) & (coef < qp.upper), room, 0)
-    size, free_total, total = _sums(qp.members, jnp.abs(coef), free_room, room)
-    enough = free_total >= jnp.abs(deficit) - 8 * _EPS * size
-    room = jnp.where(_spread(qp, enough), free_room, room)
-    total_room = jnp.where(enough, free_total, total)
-    coef += room * _spread(qp, deficit / jnp.where(total_room > 0, total_room, 1))
-    return jnp.clip(coef, qp.lower, qp.upper)
+    return restore_sums(qp, coef)
 
 
 def _violation(qp: QP, coef: Array, residual: Array) -> Array:
     least, greatest = offset_interval(qp, coef, residual)
     return (least - greatest).max()
-
-
-def _add_up(values: Array) -> Array:
-    """Sum over a short first axis. Unlike `sum(0)`, this fuses with its neighbours."""
-    return reduce(jnp.add, values)
-
-
-def _sums(mask: Array, *values: Array | float) -> tuple[Array, ...]:
-    """Sum each of `values` over the variables in `mask`, which may have a first axis of groups."""
-    # A reduction with several operands compiles to one kernel, where each `sum` takes about four.
-    # The extra zero ensures that there are several.
-    terms = tuple(
-        jnp.where(mask, jnp.broadcast_to(v, mask.shape), 0).astype(float) for v in (*values, 0.0)
-    )
-    axes = (mask.ndim - 2, mask.ndim - 1)
-    return lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), axes)[:-1]
-
-
-def _exact_sums(qp: QP, values: Array) -> Array:
-    """Each group's sum on a new last axis, with less rounding error than `_sums` has."""
-    return jnp.stack([jnp.where(members, values, 0).sum((-2, -1)) for members in qp.members], -1)
-
-
-def _spread(qp: QP, values: Array) -> Array:
-    """Give each variable its group's value, from the last axis of `values`."""
-    return jnp.where(qp.group == 0, values[..., :1, None], values[..., -1:, None])
 
 
 def _choose(condition: Array, chosen: _Tree, other: _Tree) -> _Tree:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
 from jaxsvm.status import Status
@@ -60,11 +60,14 @@ class Monitor:
         if not threads:
             return [function(item) for item in items]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            futures = [pool.submit(function, item) for item in items]
+            items = list(items)
+            futures: list[Future[_Result]] = []
             try:
+                futures.extend(pool.submit(function, item) for item in items)
                 wait(futures)
             except KeyboardInterrupt:
-                self.interrupted = True
+                self.interrupted = True  # from now on, each problem returns at once
+                futures += [pool.submit(function, item) for item in items[len(futures) :]]
             return [future.result() for future in futures]
 
     def _draw(self, fraction: float, note: str) -> None:

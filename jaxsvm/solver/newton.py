@@ -11,7 +11,7 @@ from jaxsvm.solver.state import Phase, Problem, State, move, working_set
 from jaxsvm.status import Status
 from jaxsvm.tiles import weighted_sum
 
-SIZES = (256, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
+SIZES = (512, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _ADMM_STEPS = 150
 _RELAXATION = 1.7
 
@@ -101,4 +101,5 @@ def _accept(
         epoch_gap=jnp.inf,
         travel=state.tally.travel + jnp.where(gain > 0, change * change, 0).sum(),
         newtons=state.tally.newtons + 1,
+        tries=state.tally.tries + 1,
     )

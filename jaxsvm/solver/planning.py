@@ -13,7 +13,7 @@ from jaxsvm.status import Status
 _RAMP = 3  # a cold start admits 1/8, 1/4 and 1/2 of the rows before all of them
 _RAMP_ROWS = 4096
 _EARLY_SHRINK, _EPOCH_SHRINK = 0.3, 0.15
-_ADMM_TRIES, _NEWTON_TRIES, _EPOCHS = 10, 24, 2000
+_ADMM_TRIES, _NEWTON_TRIES, _EPOCHS = 6, 16, 2000  # tries count until the gap halves
 _FLOAT32_REFINEMENTS, _REFINEMENTS = 4, 10
 _FLOAT32_MAGNIFICATION = 4e4
 _PATIENCE, _PER_FREE = 6000, 8  # SMO steps that ADMM waits for
@@ -78,9 +78,13 @@ def plan(problem: Problem, state: State) -> State:
     patience = jnp.maximum(_PER_FREE * n_free, _PATIENCE + size**3 / 4e5)
     crawls = (tally.repeats > patience) | ((tally.newtons > 0) & (gap > 1.5 * goal.aim * unit))
     newton = crawls & (tally.repeats > 0) & (tally.epoch > 0) & (size <= problem.newton_limit)
-    interior = newton & (tally.newtons >= _ADMM_TRIES)
+    halved = (tally.newtons == 0) | (gap < tally.best_gap / 2)
+    tries = jnp.where(halved, 0, tally.tries)
+    interior = newton & (tries >= _ADMM_TRIES)
 
-    failure = _failure(problem, tally, jnp.isfinite(squares) & ~jnp.isnan(gap))
+    failure = _failure(
+        problem, tally._replace(tries=tries), jnp.isfinite(squares) & ~jnp.isnan(gap)
+    )
     noise = 4 * geometry.epsilon * tally.curvature * jnp.sqrt(tally.travel)
     # Correct the scores before a costly step chases their rounding error.
     blurred = newton & (tally.refinements == 0) & (gap < 50 * noise)
@@ -120,13 +124,15 @@ def plan(problem: Problem, state: State) -> State:
         epoch_gap=jnp.maximum(0.9 * goal.aim * unit, shrink * gap),
         repeats=0,
         patience=jnp.where(tally.newtons > 0, 4 * size, patience),
-        newton_size=jnp.where(interior, jnp.maximum(2 * n_free, 1024), size),
+        tries=tries,
+        best_gap=jnp.where(halved, gap, tally.best_gap),
+        newton_size=size + 128 * tries,
         noise=jnp.maximum(tally.noise, noise),
     )
 
 
 def _failure(problem: Problem, tally: Tally, finite: Array) -> Array:
-    stalled = (tally.newtons >= _NEWTON_TRIES) | (tally.refinements >= _REFINEMENTS)
+    stalled = (tally.tries >= _NEWTON_TRIES) | (tally.refinements >= _REFINEMENTS)
     stalled |= tally.epoch >= _EPOCHS
     failure = jnp.where(stalled, Status.STALLED.value, 0)
     exhausted = tally.steps >= problem.goal.max_steps

@@ -1,11 +1,12 @@
 """The one quadratic program behind every formulation, and its optimality conditions."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm.arrays import namespace
+from jaxsvm.arrays import namespace, reduce_all
 from jaxsvm.solver.team import SOLO, Team
 
 _ROUNDING = 1e-13  # relative to the coefficients
@@ -20,11 +21,11 @@ class QP(NamedTuple):
     which gives zero weights, padding and held-out folds. At most one bound is infinite.
     """
 
-    target: Array
-    lower: Array
-    upper: Array
-    group: Array
-    total: Array
+    target: Any
+    lower: Any
+    upper: Any
+    group: Any
+    total: Any
 
     @property
     def members(self) -> Array:
@@ -35,8 +36,9 @@ class QP(NamedTuple):
         return xp.stack([self.group == 0, self.group != 0])
 
     def sums(self, values: Any) -> Any:
-        """The sum of `values` over each group."""
-        return namespace(self, values).where(self.members, values[None], 0).sum((1, 2))
+        """The sum of `values` over each group, on a new last axis."""
+        xp = namespace(self, values)
+        return xp.stack([xp.where(own, values, 0).sum((-2, -1)) for own in self.members], -1)
 
     def spread(self, values: Any) -> Any:
         """Give each variable its group's value, from the last axis of `values`."""
@@ -125,9 +127,17 @@ def restore_sums(qp: QP, coef: Array) -> Array:
     """Spread a small error in each group's sum over its free variables, or all if need be."""
     deficit = qp.total - qp.sums(coef)
     room = jnp.where(qp.spread(deficit) > 0, qp.upper - coef, coef - qp.lower)
-    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + qp.spread(jnp.abs(deficit)), room)
+    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + jnp.abs(qp.spread(deficit)), room)
     free_room = jnp.where(qp.free(coef), room, 0)
-    room = jnp.where(qp.spread(jnp.abs(deficit) - qp.sums(free_room)) > 0, room, free_room)
-    total_room = qp.sums(room)
+    size, free_total, total = masked_sums(qp.members, jnp.abs(coef), free_room, room)
+    enough = free_total >= jnp.abs(deficit) - 2.0**-49 * size
+    room = jnp.where(qp.spread(enough), free_room, room)
+    total_room = jnp.where(enough, free_total, total)
     coef += room * qp.spread(deficit / jnp.where(total_room > 0, total_room, 1))
     return jnp.clip(coef, qp.lower, qp.upper)
+
+
+def masked_sums(mask: Array, *values: Any) -> Sequence[Array]:
+    """Sum each of `values` over the variables in `mask`, which may have a first axis of groups."""
+    terms = [jnp.where(mask, jnp.broadcast_to(value, mask.shape), 0) for value in values]
+    return reduce_all([*terms, jnp.zeros(mask.shape)], axes=(mask.ndim - 2, mask.ndim - 1))[0][:-1]

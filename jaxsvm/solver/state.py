@@ -46,7 +46,9 @@ class Tally(NamedTuple):
     repeats: Any  # steps of this epoch that only adjusted variables that were already free
     patience: Any  # repeats that end this epoch
     newton_size: Any
-    newtons: Any
+    newtons: Any  # ADMM and interior-point steps
+    tries: Any  # those since the gap last fell to half of `best_gap`
+    best_gap: Any
     refinements: Any  # certifications that failed
     travel: Any  # the sum of the squares of all changes that went into the scores
     noise: Any  # the bound on a score's error, before the row's magnification
