@@ -149,7 +149,7 @@ def _compiled(function: Callable, mesh: Mesh | None, **static: Any) -> Callable:
 
 def _batch_size(total: int, most: int) -> int:
     if total <= 512:
-        return min(most, 8 if total <= 8 else 64 if total <= 128 else 512)
+        return min(most, 1 if total <= 1 else 64 if total <= 128 else 512)
     return min(most, bucket(-(-total // -(-total // most))))
 
 

@@ -233,8 +233,8 @@ def _earlier_coefficients(model: Model | None, training: Training, split: Split)
     Checks().require((model.support < training.n_rows).all(), "warm_start", rule)
     coef = model.dual_coef.reshape(-1, columns)
     if is_traced(model):
-        start = jnp.zeros((training.n_rows, columns), coef.dtype).at[model.support].set(coef)
-        return jnp.nan_to_num(start)
+        zero = jnp.zeros((training.n_rows, columns), coef.dtype)
+        return zero.at[model.support].set(jnp.nan_to_num(coef))
     start = np.zeros((training.n_rows, columns))
     start[model.support] = np.nan_to_num(coef)
     return start

@@ -35,7 +35,7 @@ def solve(
         offset=solution.offset * spoil,
         safe_offset=solution.safe_offset * spoil,
         weights=None if solution.weights is None else solution.weights * spoil,
-        scores=None,  # type: ignore[arg-type]  # they carry no derivative
+        scores=None,  # they carry no derivative
     )
 
 
@@ -114,13 +114,14 @@ def _solve_jvp(memory: float, primals: tuple, tangents: tuple) -> tuple[Solution
 def _jvp_of_perturbed(function: Any, primals: tuple, tangents: tuple, factor: Array) -> Any:
     """`factor` times the JVP. Inputs with no tangent stay constants, and cost nothing."""
     leaves, structure = jax.tree.flatten(primals)
-    changes = structure.flatten_up_to(tangents)
+    changes = jax.tree.leaves(tangents)
     zero = jax.custom_derivatives.SymbolicZero
     moving = [i for i, change in enumerate(changes) if not isinstance(change, zero)]
 
     def of_moving(*values: Array) -> Any:
         given = dict(zip(moving, values, strict=True))
-        return function(*structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
+        merged = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(structure, merged))
 
     return jax.jvp(of_moving, [leaves[i] for i in moving], [changes[i] * factor for i in moving])[1]
 

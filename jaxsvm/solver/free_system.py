@@ -93,7 +93,7 @@ def _by_cholesky(
 
 def _by_svd(_: Kernel, X: Array, centre: Callable, used: Array) -> tuple[Callable, Callable]:
     """For the linear kernel. It avoids forming K, whose condition number is that of X squared."""
-    basis, singular, _ = jnp.linalg.svd(centre(X), full_matrices=False)
+    basis, singular = jnp.linalg.svd(centre(X), full_matrices=False)[:2]
     rounding = 1e-14 * jnp.linalg.norm(X * used[:, None])
     gain = jnp.where(singular > rounding, 1 / singular**2, 0)
     return lambda c: _dot(X, _dot(c, X)), lambda right: _dot(basis, gain * _dot(right, basis))

@@ -70,7 +70,7 @@ class Solver:
         if guess is not None or qp.total.any():
             start = feasible_point(qp, start)
         with float64():
-            qp, start = QP(*map(place.scatter, qp[:4]), qp.total), place.scatter(start)
+            qp, start = QP._make([*map(place.scatter, qp[:4]), qp.total]), place.scatter(start)
             alone, stop = isinstance(place, OneDevice), None
             if alone and small.suits(self.kernel, place.size, len(start), self.memory):
                 stop = monitor.reason_to_stop()
@@ -122,7 +122,7 @@ class Solver:
             stored if rows is geometry.rows else self.place.run(cache.cleared, stored, donate=(0,))
         )
 
-    def _solve_small(self, qp: QP, goal: Goal, start: np.ndarray) -> Solution:
+    def _solve_small(self, qp: QP, goal: Goal, start: Any) -> Solution:
         given = self.kernel, self._padded, qp, goal
         solution = jax.tree.map(np.asarray, self.place.run(steps.small_by_smo, *given, start))
         if small.needs_interior(solution, goal):

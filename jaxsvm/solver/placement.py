@@ -149,7 +149,9 @@ def _jit_on_mesh(
 
         def on_one(*leaves: Any) -> Any:
             own = [leaf[0] if flag else leaf for leaf, flag in zip(leaves, stacked, strict=True)]
-            return jax.tree.map(lambda a: a[None], function(*structure.unflatten(own), **static))
+            return jax.tree.map(
+                lambda a: a[None], function(*jax.tree.unflatten(structure, own), **static)
+            )
 
         rows = PartitionSpec("rows")
         specs = tuple(rows if flag else PartitionSpec() for flag in stacked)

@@ -40,13 +40,13 @@ class Solution(NamedTuple):
     the normal of the hyperplane if the kernel is linear, and otherwise None.
     """
 
-    coef: Array
-    offset: Array
-    safe_offset: Array
-    scores: Array
-    fragility: Array
+    coef: Any
+    offset: Any
+    safe_offset: Any
+    scores: Any
+    fragility: Any
     info: FitInfo
-    weights: Array | None = None
+    weights: Any = None
 
 
 def summarise(

@@ -77,11 +77,12 @@ def _solve_large(
         moved = _not_hoisted(state.tally.phase == phase.value, step, state._replace(cache=None))
         return moved._replace(cache=state.cache)
 
-    phases = steps.EVERYDAY | {
+    phases: dict[Phase, Callable] = steps.EVERYDAY | {
         phase: functools.partial(newton_step, phase) for phase in steps.NEWTON
     }
     if geometry.in_float32:
-        fast = {phase: step for phase, step in phases.items() if phase != Phase.INTERIOR}
+        fast = phases.copy()
+        del fast[Phase.INTERIOR]
         state = steps.advance(problem, state, math.inf, fast)._replace(cache=None)
         state = lax.cond(
             state.tally.phase == Phase.DONE.value, lambda s: s, planning.restart, state
