@@ -169,9 +169,14 @@ def _contrast(model: Model, X: Any, classes: tuple | None) -> np.ndarray:
 
 
 @jax.jit
-@jax.grad
 def _gradient(X: Array, model: Model, contrast: Array) -> Array:
-    return (binary_scores(model, X).reshape(contrast.shape) * contrast).sum()
+    @jax.grad
+    def gradient(X: Array, contrast: Array) -> Array:
+        return (binary_scores(model, X).reshape(contrast.shape) * contrast).sum()
+
+    if isinstance(model.support_vectors, SparseRows):  # reverse mode takes one row at a time there
+        return jax.lax.map(lambda row: gradient(*row), (X, contrast))
+    return gradient(X, contrast)
 
 
 def _length(steps: np.ndarray) -> np.ndarray:

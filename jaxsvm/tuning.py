@@ -76,6 +76,8 @@ def tune(
     C, spread = checks.number(C, "C"), checks.number(spread, "spread", most=np.inf)
     steps = int(checks.number(steps, "steps"))
     whole = prepare(task, kernel, X, y, sample_weight, class_weight)
+    if is_scipy(whole.X) and any(np.ndim(value) for _, value in whole.kernel.parameters()):
+        raise ValueError("A gamma for each feature is learned on dense rows: pass X.toarray().")
     splits = index_splits(folds, whole, seed)
     weight = checks.weights(sample_weight, whole.n_rows)
     trainings = fold_trainings(task, [whole.kernel], whole.X, y, weight, class_weight, splits)

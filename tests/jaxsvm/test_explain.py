@@ -14,6 +14,7 @@ from jaxsvm import (
     saliency,
 )
 from jaxsvm.kernels import RBF, Linear, Precomputed
+from jaxsvm.sparse import SparseRows
 from tests.problems import SMALL, clouds
 
 KERNEL = RBF(0.5)
@@ -36,6 +37,13 @@ def test_saliency_is_the_gradient_even_far_from_the_origin(either_precision):
     np.testing.assert_allclose(saliency(far, POINTS + OFFSET), expected, atol=1e-5)
     np.testing.assert_allclose(saliency(model, scipy.sparse.csr_array(POINTS)), expected, atol=1e-8)
     np.testing.assert_allclose(saliency(model, POINTS, classes=(-1, 1)), -expected, atol=1e-8)
+
+
+def test_saliency_with_sparse_support_vectors():
+    model = fit_svc(KERNEL, X, Y)
+    sparse = SparseRows.from_scipy(scipy.sparse.csr_array(model.support_vectors))
+    found = saliency(model.replace(support_vectors=sparse), POINTS)
+    np.testing.assert_allclose(found, saliency(model, POINTS), atol=1e-10)
 
 
 @pytest.mark.parametrize("multiclass", ["ovo", "ovr"])

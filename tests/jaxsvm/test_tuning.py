@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jaxsvm
 from jaxsvm import tune
@@ -74,6 +75,12 @@ def test_regression_minimises_the_weighted_held_out_error_of_a_custom_kernel():
 def test_bad_input_is_named(settings, message):
     with pytest.raises(ValueError, match=message):
         tune(START, X, THREE, **settings)
+
+
+def test_sparse_rows_refuse_a_gamma_for_each_feature():
+    wide = scipy.sparse.random_array((SMALL, 20_000), density=1e-3, rng=0)
+    with pytest.raises(ValueError, match="dense rows"):
+        tune(RBF(np.ones(20_000)), wide, THREE)
 
 
 def test_transforms_are_refused():
