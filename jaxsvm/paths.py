@@ -1,7 +1,7 @@
 """Many fits on the same rows: each kernel and fold, along a rising sequence of C.
 
-A fit starts from the one before it on its path. Narrow data runs its paths side by side, and wide
-data runs them in turn, so that the folds of one kernel share its cached rows.
+A fit starts from the one before it on its path. Narrow data runs its paths side by side. With wide
+data or pairs of classes, the folds of one kernel take turns on one solver and share its work.
 """
 
 import dataclasses
@@ -57,7 +57,9 @@ def fit_paths(
     threads = narrow and split.strategy != "ovo" and options.mesh is None
     if threads:
         options = dataclasses.replace(options, memory_budget=options.memory_budget / _SHARES)
-    groups = [[i] for i in range(len(trainings))] if narrow else _same_kernels(trainings)
+    # A group's solutions are all held until its last problem is solved.
+    held = 8 * X.shape[0] * trainings[0].n_classes * len(formulations)
+    groups = _same_kernels(trainings, 1 if threads else max(1, int(options.memory_budget // held)))
     outcomes: list[list[Any]] = [[None] * len(formulations) for _ in trainings]
 
     def fit_group(group: list[int]) -> None:
@@ -146,10 +148,11 @@ def _outcome(evaluate: Callable, i: int, j: int, model: Model, seconds: float) -
         fitting.warn_instead.reset(token)
 
 
-def _same_kernels(trainings: Sequence[Training]) -> list[list[int]]:
+def _same_kernels(trainings: Sequence[Training], most: int) -> list[list[int]]:
+    """Groups of at most `most` trainings that have one kernel, and so can share solvers."""
     groups: dict[Any, list[int]] = {}
     for i, training in enumerate(trainings):
         leaves, structure = jax.tree.flatten(training.kernel)
         key = structure, *((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)
         groups.setdefault(key, []).append(i)
-    return list(groups.values())
+    return [same[i : i + most] for same in groups.values() for i in range(0, len(same), most)]

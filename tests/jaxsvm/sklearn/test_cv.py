@@ -136,3 +136,10 @@ def test_a_bad_parameter_is_named_and_the_last_fit_kept(settings, message):
     with pytest.raises(ValueError, match=message):
         search.set_params(**settings).fit(X, Y)
     np.testing.assert_array_equal(search.decision_function(X), before)
+
+
+@pytest.mark.parametrize("verbose", [True, False])
+def test_verbose_shows_progress(verbose, capsys, monkeypatch):
+    monkeypatch.setattr("jaxsvm.solver.monitor._QUIET_SECONDS", 0)
+    SVCCV(CS, GAMMAS, cv=2, refit=False, verbose=verbose).fit(X, Y)
+    assert ("Fitting" in capsys.readouterr().err) == verbose
