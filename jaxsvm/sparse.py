@@ -177,7 +177,7 @@ def matvec(X: Rows, w: Array) -> Array:
     if not isinstance(X, SparseRows):
         return jnp.matmul(X, w, precision=lax.Precision.HIGHEST)
     sums = sum(X.values[:, k] * _take(w, X.columns[:, k]) for k in range(_SEGMENT))
-    return jax.ops.segment_sum(sums, X.owner, len(sums), indices_are_sorted=True)[X.start]
+    return jax.ops.segment_sum(sums, X.owner, len(X.owner), indices_are_sorted=True)[X.start]
 
 
 def rmatvec(X: Rows, c: Array) -> Array:

@@ -19,7 +19,7 @@ from jaxsvm.solver.qp import QP, interval_ends, midpoint, violations
 from jaxsvm.solver.state import Phase, Problem, State, move, working_set
 from jaxsvm.status import Status
 
-_ROUND_SHRINK = 0.01, 0.2  # the least and the most that a round leaves of its gap
+_ROUND_SHRINK = 0.01, 0.3  # the least and the most that a round leaves of its gap
 _FETCH_AT = 0.7  # of the whole gap
 _STEP_WORK = 4000  # kernel entries that take as long as one SMO step
 

@@ -20,6 +20,7 @@ from jaxsvm.solver.placement import OneDevice, OnMesh
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State, Tally
+from jaxsvm.sparse import rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -48,7 +49,7 @@ class Solver:
     def subset(self, rows: np.ndarray, most: int, memory: float) -> "Solver":
         """A solver for some rows. Subsets with the same `most` rows share compiled code."""
         part = copy.copy(self)
-        for name in ("_geometry", "_padded"):
+        for name in ("_geometry", "_gram", "_padded"):
             vars(part).pop(name, None)
         place = OneDevice(self.count, 0) if most <= small.TINY_ROWS else self.place
         with float64():
@@ -101,6 +102,11 @@ class Solver:
         return self.place.rows(self.X)
 
     @functools.cached_property
+    def _gram(self) -> Any:
+        """A small problem's whole matrix. Apart from it, one program serves every kernel."""
+        return self.place.run(steps.small_gram, self.kernel, self._padded)
+
+    @functools.cached_property
     def _geometry(self) -> Geometry:
         place = self.place
         if self._parent is None:
@@ -123,10 +129,14 @@ class Solver:
         )
 
     def _solve_small(self, qp: QP, goal: Goal, start: Any) -> Solution:
-        given = self.kernel, self._padded, qp, goal
-        solution = jax.tree.map(np.asarray, self.place.run(steps.small_by_smo, *given, start))
+        run, is_linear = self.place.run, isinstance(self.kernel, Linear)
+        solution = jax.tree.map(np.asarray, run(small.by_smo, self._gram, qp, goal, start))
         if small.needs_interior(solution, goal):
-            return self.place.run(steps.small_by_interior, *given, solution)
+            if is_linear:
+                return run(steps.linear_at_once, self._padded, qp, goal)
+            return run(small.by_interior, self._gram, qp, goal, solution)
+        if is_linear:
+            return solution._replace(weights=run(rmatvec, self._padded, solution.coef.sum(0)))
         return solution
 
     def _solve_linear(self, qp: QP, goal: Goal, monitor: Monitor) -> tuple[Solution, Any]:

@@ -23,7 +23,10 @@ class OneDevice:
     team = SOLO
 
     def rows(self, X: Any) -> Any:
-        return jax.device_put(pad_rows(X, self.size))
+        padded = pad_rows(X, self.size)
+        return (
+            padded if self.size <= 256 else jax.device_put(padded)
+        )  # a call moves few rows faster
 
     def counts(self) -> Any:
         return np.int32(self.count)

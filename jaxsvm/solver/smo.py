@@ -64,6 +64,9 @@ def improve(
     members = list(qp.members.reshape(-1, coef.size))
     index = lax.iota(jnp.int32, coef.size)
     diagonal = K[index, index].astype(coef.dtype)
+    # Going past each pair's optimum saves a tenth of the steps, but a few variables may need
+    # only one exact step.
+    stretch = 1.35 if coef.size > 64 else 1.0
     low_bits, resolution = _index_bits(index), coef.size / 2**17
 
     def urges(
@@ -117,7 +120,9 @@ def improve(
 
         slope, curvature, can_fall = pair(functools.partial(_at, index=j))
         room = jnp.minimum(_at(upper, i) - _at(coef, i), _at(coef, j) - _at(lower, j))
-        length = jnp.where((riser.goes_on > 0) & can_fall, jnp.minimum(slope / curvature, room), 0)
+        length = jnp.where(
+            (riser.goes_on > 0) & can_fall, jnp.minimum(stretch * slope / curvature, room), 0
+        )
         j, length = lax.optimization_barrier(jnp.array([j, length], float))
         j = j.astype(jnp.int32)
         # Masks instead of scatters; and a variable that reaches its bound must equal it exactly.

@@ -8,14 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.kernels import Kernel, Linear, Lookup
+from jaxsvm.kernels import Kernel, Lookup
 from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
 from jaxsvm.solver.geometry import Geometry, has_float32, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
 from jaxsvm.solver.team import SOLO, Team
-from jaxsvm.sparse import SparseRows, rmatvec
+from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import whole_gram
 
@@ -74,22 +74,16 @@ def advance(
     return lax.while_loop(functools.partial(is_next, list(phases)), take_each, state.update(work=0))
 
 
-def small_by_smo(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> Solution:
+def small_gram(kernel: Kernel, X: Any) -> Array:
     X = X.astype(float)
-    solution = small.by_smo(whole_gram(kernel, X, X), qp, goal, start)
-    if not isinstance(kernel, Linear):
-        return solution
-    return solution._replace(weights=rmatvec(X, solution.coef.sum(0)))
+    return whole_gram(kernel, X, X)
 
 
-def small_by_interior(kernel: Kernel, X: Any, qp: QP, goal: Goal, previous: Solution) -> Solution:
-    if isinstance(kernel, Linear):
-        tight = goal._replace(aim=1e-3 * goal.aim)
-        return linear_finish(
-            X, qp, goal, linear_advance(X, qp, tight, linear.init(X, qp), math.inf)
-        )
-    X = X.astype(float)
-    return small.by_interior(whole_gram(kernel, X, X), qp, goal, previous)
+def linear_at_once(X: Any, qp: QP, goal: Goal) -> Solution:
+    """The linear solver, in one step. It finishes small problems on which SMO has stalled."""
+    if len(X) <= small.TINY_ROWS:
+        goal = goal._replace(aim=1e-3 * goal.aim)
+    return linear_finish(X, qp, goal, linear_advance(X, qp, goal, linear.init(X, qp), math.inf))
 
 
 def linear_advance(X: Any, qp: QP, goal: Goal, state: linear.State, steps: Any) -> linear.State:

@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.precision import in_float64
-from jaxsvm.solver import cache, certify, linear, planning, small, steps
+from jaxsvm.solver import cache, certify, planning, small, steps
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State
+from jaxsvm.sparse import rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -41,22 +42,31 @@ def _solve(
         goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
     start = feasible_point(qp, jnp.zeros_like(qp.target) if guess is None else guess)
     if small.suits(kernel, len(X), len(start), memory):
-        given = kernel, X, qp, goal
-        solution = steps.small_by_smo(*given, start)
-
-        # A loop of at most one turn: under `vmap`, a `cond` alone would always run both branches.
-        def finish(carry: tuple[Array, Solution]) -> tuple[Array, Solution]:
-            by_interior = functools.partial(steps.small_by_interior, *given)
-            return jnp.asarray(False), _not_hoisted(carry[0], by_interior, carry[1])
-
-        first = small.needs_interior(solution, goal), solution
-        solution = lax.while_loop(lambda carry: carry[0], finish, first)[1]
+        solution = _solve_small(kernel, X, qp, goal, start)
     elif isinstance(kernel, Linear):
-        state = steps.linear_advance(X, qp, goal, linear.init(X, qp), math.inf)
-        solution = steps.linear_finish(X, qp, goal, state)
+        solution = steps.linear_at_once(X, qp, goal)
     else:
         solution = _solve_large(kernel, X, qp, goal, start, guess is not None, memory)
     return _rounded(solution, goal, dtype)
+
+
+def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> Solution:
+    K, is_linear = steps.small_gram(kernel, X), isinstance(kernel, Linear)
+    solution = small.by_smo(K, qp, goal, start)
+    if is_linear:
+        solution = solution._replace(weights=rmatvec(X, solution.coef.sum(0)))
+
+    def by_interior(solution: Solution) -> Solution:
+        if is_linear:
+            return steps.linear_at_once(X, qp, goal)
+        return small.by_interior(K, qp, goal, solution)
+
+    # A loop of at most one turn: under `vmap`, a `cond` alone would always run both branches.
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.asarray(False), _not_hoisted(carry[0], by_interior, carry[1])),
+        (small.needs_interior(solution, goal), solution),
+    )[1]
 
 
 def _solve_large(
