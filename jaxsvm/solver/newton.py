@@ -1,7 +1,8 @@
 """Steps on all the free variables at once, for ill-conditioned problems on which SMO crawls."""
 
+import functools
+
 import jax.numpy as jnp
-import jax.scipy.linalg
 from jax import Array, lax
 
 from jaxsvm.arrays import top
@@ -14,6 +15,8 @@ from jaxsvm.tiles import weighted_sum
 SIZES = (512, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _ADMM_STEPS = 150
 _RELAXATION = 1.7
+_PANEL, _STAGES = 64, 3
+_dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def admm_step(problem: Problem, state: State, size: int) -> State:
@@ -35,20 +38,22 @@ def admm_step(problem: Problem, state: State, size: int) -> State:
     penalty = jnp.maximum(jnp.maximum(multiplier, state.tally.gap / 8) / typical, floor)
 
     moves = (block.lower < block.upper)[0]
-    identity = jnp.eye(len(K), dtype=K.dtype)
-    matrix = jnp.where(moves[:, None] & moves[None], K, 0) + penalty.astype(K.dtype) * identity
-    root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    inverse_root = jax.scipy.linalg.solve_triangular(root, identity, lower=True)
+    matrix = jnp.where(moves[:, None] & moves[None], K, 0)
+    inverse_root = _inverse_cholesky(matrix, penalty.astype(K.dtype))
 
     def solve(right: Array) -> Array:
-        half = jnp.matmul(right.astype(K.dtype), inverse_root.T, precision=lax.Precision.HIGHEST)
-        return jnp.matmul(half, inverse_root, precision=lax.Precision.HIGHEST).astype(float)
+        return _dot(_dot(right.astype(K.dtype), inverse_root.T), inverse_root).astype(float)
 
     members = (block.members[:, 0] & moves[None]).astype(float)
     responses = solve(members)
     coupling = (members[:, None] * responses[None]).sum(2)
     coupling += jnp.diag(jnp.diagonal(coupling) == 0)
-    correction = jnp.linalg.solve(coupling, responses)
+    if len(coupling) == 2:  # by elimination
+        responses -= (coupling[::-1].diagonal() / coupling.diagonal()[::-1])[:, None] * responses[
+            ::-1
+        ]
+        coupling = (members[:, None] * responses[None]).sum(2)
+    correction = responses / jnp.where(coupling == 0, 1, coupling).diagonal()[:, None]
 
     def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         change, dual = carry
@@ -79,6 +84,41 @@ def interior_step(problem: Problem, state: State, size: int) -> State:
         steps=state.tally.steps + iterations,
         failure=jnp.where(unbounded, Status.NOT_SEPARABLE.value, 0),
     )
+
+
+def _inverse_cholesky(K: Array, ridge: Array) -> Array:
+    """The lower triangular W for which Wᵀ W is the inverse of K + ridge I.
+
+    It is made of XLA's own products, panel by panel. After a LAPACK call, the BLAS threads spin for
+    a tenth of a second, and halve the speed of everything else.
+    """
+    size, panels = len(K), -(-len(K) // _PANEL)
+    K, W = jnp.pad(K, (0, panels * _PANEL - size)), jnp.zeros((0, 0), K.dtype)
+    index = jnp.arange(_PANEL)
+
+    def eliminate(j: Array, both: Array) -> Array:
+        pivot = both[j] * lax.rsqrt(both[j, j])
+        below = jnp.where(index > j, pivot[:_PANEL], 0)
+        return jnp.where((index == j)[:, None], pivot[None], both - below[:, None] * pivot[None])
+
+    def add_panel(panel: Array, W: Array) -> Array:
+        start = panel * _PANEL
+        rows = lax.dynamic_slice(K, (start, 0), (_PANEL, len(W)))
+        factor = _dot(rows, W.T)
+        schur = lax.dynamic_slice_in_dim(rows, start, _PANEL, 1) - _dot(factor, factor.T)
+        identity = jnp.eye(_PANEL, dtype=K.dtype)
+        both = lax.fori_loop(0, _PANEL, eliminate, jnp.hstack([schur + ridge * identity, identity]))
+        own = (start + index)[:, None] == jnp.arange(len(W))[None]
+        return lax.dynamic_update_slice(
+            W, _dot(both[:, _PANEL:], own - _dot(factor, W)), (start, 0)
+        )
+
+    # W grows in stages, so that early panels do not multiply by its zeros.
+    for stage in range(1, _STAGES + 1):
+        done, end = len(W) // _PANEL, panels * stage // _STAGES
+        if end > done:
+            W = lax.fori_loop(done, end, add_panel, jnp.pad(W, (0, (end - done) * _PANEL)))
+    return W[:size, :size]
 
 
 def _nearest_to_free(problem: Problem, state: State, size: int) -> Array:
