@@ -96,11 +96,11 @@ def once(function: Callable) -> tuple[float, object]:
 def timed(function: Callable, compiles: bool = True) -> tuple[float, float, object]:
     """The first call's seconds, the best of the warm calls', and the last result.
 
-    Warm calls go on for 3 seconds, or 200 calls.
+    Warm calls go on for 2 seconds, or 200 calls.
     """
     first, result = once(function)
     warm = [] if compiles or first < _LONG else [first]
-    while sum(warm) < 3 and len(warm) < 200:
+    while sum(warm) < 2 and len(warm) < 200:
         result = None  # so that it does not count towards the next call's memory
         elapsed, result = once(function)
         warm.append(elapsed)

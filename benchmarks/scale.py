@@ -87,7 +87,7 @@ def exact(settings: Settings) -> Iterator[Table]:
 
 def approximate(settings: Settings) -> Iterator[Table]:
     sizes = (
-        [(30_000, 128)] if settings.quick else [(300_000, 128), (300_000, 512), (2_000_000, 128)]
+        [(30_000, 128)] if settings.quick else [(100_000, 128), (100_000, 512), (2_000_000, 128)]
     )
     rows = [
         against(f"{n:,} rows, {m} landmarks", _approximate, n, m, libraries=[SKLEARN])

@@ -50,7 +50,7 @@ def to_ambient(tree: Any) -> Any:
 def bucket(count: int) -> int:
     """Round a number of rows up to one of a few sizes, so that problems share compiled code."""
     whole = max(64, 1 << (count - 1).bit_length())
-    step = whole if whole <= 512 else whole // 8
+    step = whole if whole <= 256 else max(128, whole // 8)
     return -(-count // step) * step
 
 

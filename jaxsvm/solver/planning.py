@@ -110,7 +110,8 @@ def plan(problem: Problem, state: State) -> State:
     order, n_active = marked_first(listed)
     # The more rows are set aside, the more their catching up costs, so the longer the epoch.
     share = geometry.team.sum(n_active) / (geometry.size * geometry.team.size)
-    shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, jnp.minimum(_EPOCH_SHRINK, share / 4))
+    shrink = jnp.minimum(_EPOCH_SHRINK, share / 4) if geometry.shrinks else 0
+    shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, shrink)
     return state.update(
         planned_scores=state.scores,
         active=active,

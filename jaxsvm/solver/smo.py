@@ -18,6 +18,7 @@ from jaxsvm.solver.qp import QP
 
 _FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
 _FAR = 1e300
+_STRETCH = 0.5
 
 
 class _Riser(NamedTuple):
@@ -64,9 +65,6 @@ def improve(
     members = list(qp.members.reshape(-1, coef.size))
     index = lax.iota(jnp.int32, coef.size)
     diagonal = K[index, index].astype(coef.dtype)
-    # Going past each pair's optimum saves a tenth of the steps, but a few variables may need
-    # only one exact step.
-    stretch = 1.35 if coef.size > 64 else 1.0
     low_bits, resolution = _index_bits(index), coef.size / 2**17
 
     def urges(
@@ -120,9 +118,11 @@ def improve(
 
         slope, curvature, can_fall = pair(functools.partial(_at, index=j))
         room = jnp.minimum(_at(upper, i) - _at(coef, i), _at(coef, j) - _at(lower, j))
-        length = jnp.where(
-            (riser.goes_on > 0) & can_fall, jnp.minimum(stretch * slope / curvature, room), 0
-        )
+        # Going past the optimum of two similar rows saves a tenth of the steps. It costs steps if
+        # they are unrelated, or if there are so few that exact steps would end the work.
+        likeness = jnp.clip(1 - curvature / (riser.diagonal + _at(diagonal, j) + 1e-100), 0, 1)
+        length = slope / curvature * (1 + _STRETCH * likeness**2 if len(index) > 64 else 1)
+        length = jnp.where((riser.goes_on > 0) & can_fall, jnp.minimum(length, room), 0)
         j, length = lax.optimization_barrier(jnp.array([j, length], float))
         j = j.astype(jnp.int32)
         # Masks instead of scatters; and a variable that reaches its bound must equal it exactly.
