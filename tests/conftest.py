@@ -20,6 +20,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+NUMERICAL = ("solver", "agreement", "derivatives", "examples", "hard_cases", "mesh", "textbook")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(request):
+    """Tests of the interfaces spend their time compiling, so spare them XLA's optimisations."""
+    numerical = any(name in request.node.nodeid for name in NUMERICAL)
+    jax.config.update("jax_disable_most_optimizations", not numerical)
+
+
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
 def either_precision(request):
     """Run the test with `jax_enable_x64` off, and again with it on."""

@@ -27,6 +27,7 @@ class Difference(NamedTuple):
     topic: str  # its row in the table of the documentation
     failure: str  # a pattern for the exception
     applies: Callable = lambda **_: True
+    by_rounding: bool = False  # whether it passes depends on the machine's last digit
 
 
 NEGATIVE = Difference(
@@ -44,6 +45,9 @@ DIFFERENCES = {
         "svr_errors": Difference("Bad Gram matrix", r"has shape \(1, 1\)"),
         "svc_nonfinite_params": Difference("Error messages", "overflow"),
         "tweak_params": Difference("Private attributes", r"ACTUAL: array\(\[1\]\)"),
+        "custom_kernel_not_array_input": Difference(
+            "Solver's path", r"assert (\d\.\d{14})\d* == \1", by_rounding=True
+        ),
         "gamma_scale": Difference("Private attributes", "'_gamma'"),
         "svc_raises_error_internal_representation": Difference(
             "Private attributes", "'_n_support'"
@@ -73,9 +77,13 @@ def expecting(difference, test):
     def run(**arguments):
         if not difference.applies(**arguments):
             return test(**arguments)
-        with pytest.raises((Exception, pytest.fail.Exception), match=difference.failure):
+        try:
             test(**arguments)
-        pytest.xfail(f"deliberate difference: {difference.topic}")
+        except (Exception, pytest.fail.Exception) as error:
+            if not re.search(difference.failure, str(error)):
+                raise
+            pytest.xfail(f"deliberate difference: {difference.topic}")
+        assert difference.by_rounding, "This listed difference no longer shows."
 
     return run
 
