@@ -20,14 +20,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-NUMERICAL = ("solver", "agreement", "derivatives", "examples", "hard_cases", "mesh", "textbook")
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """Skip XLA's optimisations, for a module that spends its time compiling many shapes.
 
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation(request):
-    """Tests of the interfaces spend their time compiling, so spare them XLA's optimisations."""
-    numerical = any(name in request.node.nodeid for name in NUMERICAL)
-    jax.config.update("jax_disable_most_optimizations", not numerical)
+    Such code rounds differently, so it must not outlive the module.
+    """
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])

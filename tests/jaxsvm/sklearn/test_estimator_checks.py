@@ -1,9 +1,12 @@
 """scikit-learn's checks of an estimator, with no expected failures."""
 
+import pytest
 from sklearn.base import clone
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxsvm.sklearn import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @parametrize_with_checks([SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()])

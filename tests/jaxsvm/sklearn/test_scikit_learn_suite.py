@@ -19,6 +19,8 @@ import sklearn.svm.tests.test_svm  # test_sparse imports it, which must not happ
 
 import jaxsvm.sklearn
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 NAMES = ("SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM")
 PAGE = Path(__file__).parents[3] / "docs" / "scikit-learn.md"
 
