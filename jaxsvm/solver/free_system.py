@@ -30,10 +30,9 @@ def solve(
     kernel: Kernel, X: Any, group: Array, free: Array, right: tuple[Array, Array], memory: float
 ) -> tuple[Array, Array]:
     """(change, shift). Where there is no unknown, the right-hand side passes through."""
-    one_size = free.size <= _SIZES[0] and jax.default_backend() != "cpu"
     function = functools.partial(_solve, memory=memory)
     # Right-hand sides alone share one factorisation.
-    return in_float64(function, lambda batched: one_size or not any(batched[:-1]))(
+    return in_float64(function, lambda batched: not any(batched[:-1]))(
         kernel, X, group, free, right
     )
 

@@ -27,10 +27,9 @@ def solve(
     kernel: Kernel, X: Any, qp: QP, goal: Goal, guess: Array | None, memory: float
 ) -> Solution:
     """Solve in float64, and return the solution in the precision of the QP."""
-    # On a CPU, members of a batch that wait for the slowest cost more than vectorising saves.
-    lockstep = len(X) <= small.TINY_ROWS and jax.default_backend() != "cpu"
     function = functools.partial(_solve, memory=memory)
-    return in_float64(function, lambda _: lockstep)(kernel, X, qp, goal, guess)
+    # Members of a batch take turns: waiting for the slowest costs more than vectorising saves.
+    return in_float64(function, lambda _: False)(kernel, X, qp, goal, guess)
 
 
 def _solve(
@@ -61,12 +60,7 @@ def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> So
             return steps.linear_at_once(X, qp, goal)
         return small.by_interior(K, qp, goal, solution)
 
-    # A loop of at most one turn: under `vmap`, a `cond` alone would always run both branches.
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.asarray(False), _not_hoisted(carry[0], by_interior, carry[1])),
-        (small.needs_interior(solution, goal), solution),
-    )[1]
+    return lax.cond(small.needs_interior(solution, goal), by_interior, lambda s: s, solution)
 
 
 def _solve_large(
@@ -84,7 +78,9 @@ def _solve_large(
 
     def newton_step(phase: Phase, problem: Problem, state: State) -> State:
         step = functools.partial(steps.NEWTON[phase], problem, size=limit)
-        moved = _not_hoisted(state.tally.phase == phase.value, step, state._replace(cache=None))
+        # In a branch, or XLA would run the step's invariant parts even if it is never due.
+        is_due = state.tally.phase == phase.value
+        moved = lax.cond(is_due, step, lambda s: s, state._replace(cache=None))
         return moved._replace(cache=state.cache)
 
     phases: dict[Phase, Callable] = steps.EVERYDAY | {
@@ -102,11 +98,6 @@ def _solve_large(
     else:
         last = problem
     return certify.finish(problem, steps.advance(last, state, math.inf, phases))
-
-
-def _not_hoisted(is_due: Array, step: Callable[[Any], Any], carry: Any) -> Any:
-    """A loop's step in a branch, or XLA would run its invariant parts even if it is never due."""
-    return lax.cond(is_due, step, lambda carry: carry, carry)
 
 
 def _skip_to_interior(_: Problem, state: State) -> State:
