@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxsvm import sparse
 from jaxsvm.arrays import namespace
+from jaxsvm.exponential import decay
 from jaxsvm.pytree import PyTree, static
 
 __all__ = [
@@ -262,6 +263,9 @@ class RBF(DistanceKernel):
 class _RoughRBF(RBF):
     def _denoised(self, squared: Array, norms: Array) -> Array:
         return squared
+
+    def profile(self, squared: Array) -> Array:
+        return decay(squared)
 
 
 Gaussian = RBF

@@ -44,11 +44,8 @@ def whole_gram(kernel: Kernel, X: Any, Z: Any) -> Array:
 
 
 def weighted_sum(block: Array, weights: Array) -> Array:
-    """block @ weights. For one vector, the sum fuses with the kernel and the product does not."""
-    weights = weights.astype(block.dtype)
-    if weights.ndim == 1:
-        return (block * weights[None]).sum(1)
-    return jnp.matmul(block, weights, precision=lax.Precision.HIGHEST)
+    """block @ weights, in the block's precision."""
+    return jnp.matmul(block, weights.astype(block.dtype), precision=lax.Precision.HIGHEST)
 
 
 def tile_shape(X: Any, columns: int, sparse: bool) -> tuple[int, int]:

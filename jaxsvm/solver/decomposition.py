@@ -120,7 +120,7 @@ def _round(
     excess = residual - block.spread(offset)
     # There is no use in going far below the violations that were left out.
     shrink = jnp.clip(team.max(left_out), *_ROUND_SHRINK)
-    new, steps = smo.improve(K, block, old, excess, aim, shrink, limit)
+    new, steps = smo.improve(K, block, old, excess, gap, aim, shrink, limit)
 
     moved, index = new != old, jnp.arange(len(K))
     (released, squares), (curvature,) = reduce_all(

@@ -33,7 +33,7 @@ def by_smo(K: Array, qp: QP, goal: Goal, start: Array) -> Solution:
     limit = jnp.minimum(patience, goal.max_steps)
     further = (len(K) <= TINY_ROWS) | (goal.per_margin > 0)  # the margin is not known yet
     aim = jnp.where(further, jnp.minimum(goal.aim, _EXTRA_ACCURACY * goal.tol), goal.aim)
-    coef, steps = smo.improve(jnp.tile(K, (len(start),) * 2), qp, start, residual, aim, 0, limit)
+    coef, steps = smo.improve(jnp.tile(K, (len(start),) * 2), qp, start, residual, 1, aim, 0, limit)
     failure = jnp.where(steps >= goal.max_steps, Status.ITERATION_LIMIT.value, Status.STALLED.value)
     return _judge(K, qp, goal, coef, steps, failure)
 

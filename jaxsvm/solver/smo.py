@@ -1,12 +1,13 @@
 """Sequential minimal optimisation on an explicit Gram matrix.
 
 Each step moves one pair of variables, chosen by the second-order rule of Fan, Chen and Lin (2005).
+Residuals have the precision of the matrix, and coefficients are float64.
+
 A step takes under a microsecond, much of it XLA's overhead for each kernel. So its scalars travel
 together in small arrays, and single entries are worked out again instead of read from a vector.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,19 +18,31 @@ from jaxsvm.arrays import reduce_all
 from jaxsvm.solver.qp import QP
 
 _FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
-_FAR = 1e300
 _STRETCH = 0.5
 
 
-class _Riser(NamedTuple):
-    """The course of the loop, and the variable that most wants to rise."""
+class _Course(NamedTuple):
+    """How far the loop has come, and its last step."""
 
     goes_on: Any
     steps: Any
     goal: Any  # negative until the first step sets it
+    faller: Any
+    length: Any
+    risen: Any
+    fallen: Any
+
+
+class _Riser(NamedTuple):
+    """The variable that most wants to rise, after the first fields of the next `_Course`."""
+
+    goes_on: Any
+    steps: Any
+    goal: Any
     row: Any
     residual: Any
     diagonal: Any
+    fall_bit: Any
 
 
 def _at(values: Array, index: Array) -> Array:
@@ -45,7 +58,10 @@ def _keys(values: Array) -> Array:
 
     Their maximum takes half the time of an argmax.
     """
-    bits = (lax.bitcast_convert_type(values, jnp.int64) >> 32).astype(jnp.int32)
+    if values.dtype == jnp.float32:
+        bits = lax.bitcast_convert_type(values, jnp.int32)
+    else:
+        bits = (lax.bitcast_convert_type(values, jnp.int64) >> 32).astype(jnp.int32)
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return ordered & ~_index_bits(values) | lax.iota(jnp.int32, len(values))
 
@@ -55,60 +71,58 @@ def _index_bits(values: Array) -> int:
 
 
 def improve(
-    K: Array, qp: QP, coef: Array, residual: Array, tol: Any, shrink: Any, max_steps: Any
+    K: Array, qp: QP, coef: Array, residual: Array, unit: Any, tol: Any, shrink: Any, max_steps: Any
 ) -> tuple[Array, Array]:
     """Take steps until the KKT violation is `tol`, or `shrink` times what it was at first.
 
-    K has one row for each variable. Returns the coefficients and the number of steps.
+    K has one row for each variable. `unit` is about the violation, and keeps float32 in range.
+    Returns the coefficients and the number of steps.
     """
-    lower, upper, group = qp.lower.ravel(), qp.upper.ravel(), qp.group.ravel()
-    members = list(qp.members.reshape(-1, coef.size))
-    index = lax.iota(jnp.int32, coef.size)
-    diagonal = K[index, index].astype(coef.dtype)
+    lower, upper, groups = qp.lower.ravel(), qp.upper.ravel(), len(qp.total)
+    index, limits = lax.iota(jnp.int32, coef.size), jnp.finfo(K.dtype)
+    diagonal, far, tiny = K[index, index], limits.max / 8, float(limits.tiny) ** 0.5
     low_bits, resolution = _index_bits(index), coef.size / 2**17
 
-    def urges(
-        coef: Array, residual: Array, centres: list[Array], picks: list[Callable]
-    ) -> list[Array]:
-        """How much variables want to rise, for each group, and then how much they want to fall."""
-        cases = itertools.product((1, -1), zip(members, centres, strict=True))
-        return [
-            jnp.where(
-                pick(member) & (pick(coef) < pick(upper) if sign > 0 else pick(coef) > pick(lower)),
-                sign * (pick(residual) - centre),
-                -_FAR,
-            )
-            for pick, (sign, (member, centre)) in zip(picks, cases, strict=True)
-        ]
+    def rise_bit(pick: Callable) -> Any:
+        return 1 if groups == 1 else 1 + 3 * pick(qp.group.ravel()).astype(jnp.int32)
 
-    def choose_riser(coef: Array, residual: Array, last: _Riser, centres: list[Array]) -> Array:
-        groups = len(members)
-        keys = [_keys(urge) for urge in urges(coef, residual, centres, [_whole] * 2 * groups)]
+    def ways_of(coef: Array, pick: Callable) -> Array:
+        """A bit for each way that a variable can move: up, then down, for each group."""
+        return ((coef < pick(upper)) + jnp.int32(2) * (coef > pick(lower))) * rise_bit(pick)
+
+    def choose_riser(ways: Array, residual: Array, last: _Course, centres: Array) -> Array:
+        def urge(way: int, pick: Callable) -> Array:
+            excess = pick(residual) - centres[way // 2].astype(K.dtype)
+            return jnp.where(pick(ways) & 1 << way, -excess if way % 2 else excess, -far)
+
+        keys = [_keys(urge(way, _whole)) for way in range(2 * groups)]
         best = [key & low_bits for key in reduce_all(maxima=keys)[1]]
-        ends = urges(coef, residual, centres, [functools.partial(_at, index=i) for i in best])
-        pairs = list(zip(ends[:groups], ends[groups:], strict=True))
+        ends = [urge(way, functools.partial(_at, index=i)) for way, i in enumerate(best)]
+        pairs = list(zip(ends[::2], ends[1::2], strict=True))
         gaps = [up + down for up, down in pairs]
-        shifts = [jnp.where(up + down > -_FAR / 2, (up - down) / 2, 0) for up, down in pairs]
+        shifts = [jnp.where(up + down > -far / 2, (up - down) / 2, 0) for up, down in pairs]
         gap = jnp.maximum(gaps[0], gaps[-1])
-        goal = jnp.where(last.goal < 0, jnp.maximum(tol, shrink * gap), last.goal)
+        goal = jnp.where(last.goal < 0, jnp.maximum(tol / unit, shrink * gap), last.goal)
         # Far from their centre, the keys may have missed the true maximum.
         doubt = resolution * jnp.maximum(jnp.abs(shifts[0]), jnp.abs(shifts[-1]))
         goes_on = (gap + doubt > goal) & (last.steps < max_steps)
-        i = jnp.where(gaps[0] >= gaps[-1], best[0], best[groups - 1])
-        riser = _Riser(goes_on, last.steps + goes_on, goal, i, _at(residual, i), _at(diagonal, i))
-        return lax.optimization_barrier(jnp.array([*riser, *map(jnp.add, centres, shifts)], float))
+        i = jnp.where(gaps[0] >= gaps[-1], best[0], best[-2])
+        own = functools.partial(_at, index=i)
+        riser = goes_on, last.steps + goes_on, goal, i, own(residual), own(diagonal)
+        values = *riser, 2 * rise_bit(own), *map(jnp.add, centres, shifts)
+        return lax.optimization_barrier(jnp.array(values, float))
 
-    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        coef, residual, scalars = carry
-        scalars = choose_riser(coef, residual, _Riser(*scalars[:6]), list(scalars[6:]))
-        riser = _Riser(*scalars[:6])
-        i = riser.row.astype(jnp.int32)
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        coef, ways, residual, scalars = carry
+        scalars = choose_riser(ways, residual, _Course(*scalars[:-groups]), scalars[-groups:])
+        riser = _Riser(*scalars[:-groups])
+        i, own_diagonal = riser.row.astype(jnp.int32), riser.diagonal.astype(K.dtype)
 
         def pair(pick: Callable) -> tuple[Array, Array, Array]:
-            slope, size = riser.residual - pick(residual), riser.diagonal + pick(diagonal)
-            curvature = jnp.maximum(size - 2 * pick(_at(K, i)), _FLAT * jnp.abs(size) + 1e-100)
-            can_fall = (pick(coef) > pick(lower)) & (slope > 0)
-            return slope, curvature, can_fall & (len(members) == 1 or pick(group) == _at(group, i))
+            slope = riser.residual.astype(K.dtype) - pick(residual)
+            size = own_diagonal + pick(diagonal)
+            curvature = jnp.maximum(size - 2 * pick(_at(K, i)), _FLAT * jnp.abs(size) + tiny)
+            return slope, curvature, (pick(ways) & riser.fall_bit.astype(jnp.int32) > 0) & (slope > 0)
 
         slope, curvature, can_fall = pair(_whole)
         keys = _keys(jnp.where(can_fall, slope * slope / curvature, -1))
@@ -117,21 +131,27 @@ def improve(
         j = jnp.maximum(*reduce_all(maxima=halves)[1]) & low_bits
 
         slope, curvature, can_fall = pair(functools.partial(_at, index=j))
-        room = jnp.minimum(_at(upper, i) - _at(coef, i), _at(coef, j) - _at(lower, j))
+        above, below = _at(upper, i) - _at(coef, i), _at(coef, j) - _at(lower, j)
         # Going past the optimum of two similar rows saves a tenth of the steps. It costs steps if
         # they are unrelated, or if there are so few that exact steps would end the work.
-        likeness = jnp.clip(1 - curvature / (riser.diagonal + _at(diagonal, j) + 1e-100), 0, 1)
+        likeness = jnp.clip(1 - curvature / (own_diagonal + _at(diagonal, j) + tiny), 0, 1)
         length = slope / curvature * (1 + _STRETCH * likeness**2 if len(index) > 64 else 1)
-        length = jnp.where((riser.goes_on > 0) & can_fall, jnp.minimum(length, room), 0)
-        j, length = lax.optimization_barrier(jnp.array([j, length], float))
+        length = jnp.minimum(length.astype(float) * unit, jnp.minimum(above, below))
+        length = jnp.where((riser.goes_on > 0) & can_fall, length, 0)
+        # A variable that reaches its bound must equal it exactly.
+        risen = jnp.where(length >= above, _at(upper, i), _at(coef, i) + length)
+        fallen = jnp.where(length >= below, _at(lower, j), _at(coef, j) - length)
+        course = _Course(*riser[:3], j, length / unit, risen, fallen)
+        scalars = lax.optimization_barrier(jnp.array([*course, *scalars[-groups:]], float))
+        j, length, risen, fallen = _Course(*scalars[:-groups])[3:]
         j = j.astype(jnp.int32)
-        # Masks instead of scatters; and a variable that reaches its bound must equal it exactly.
-        risen = jnp.where(length >= upper - coef, upper, coef + length)
-        fallen = jnp.where(length >= coef - lower, lower, coef - length)
-        coef = jnp.where(index == i, risen, jnp.where(index == j, fallen, coef))
-        return coef, residual - length * (_at(K, i).astype(coef.dtype) - _at(K, j)), scalars
+        for k, value in (j, fallen), (i, risen):  # masks are quicker than scatters
+            coef = jnp.where(index == k, value, coef)
+            ways = jnp.where(index == k, ways_of(value, functools.partial(_at, index=k)), ways)
+        return coef, ways, residual - length.astype(K.dtype) * (_at(K, i) - _at(K, j)), scalars
 
-    scalars = jnp.array([*_Riser(1, 0, -1, 0, 0, 0), *[0] * len(members)], float)
-    first = coef.ravel(), residual.ravel(), scalars
-    last, _, scalars = lax.while_loop(lambda carry: carry[2][0] > 0, step, first)
+    residual = jnp.clip(residual.ravel() / unit, -far / 4, far / 4).astype(K.dtype)
+    scalars = jnp.array([*_Course(1, 0, -1, 0, 0, 0, 0), *[0] * groups], float)
+    first = coef.ravel(), ways_of(coef.ravel(), _whole), residual, scalars
+    last, *_, scalars = lax.while_loop(lambda carry: carry[-1][0] > 0, step, first)
     return last.reshape(coef.shape), scalars[1]

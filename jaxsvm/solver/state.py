@@ -4,6 +4,7 @@ import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm.arrays import take
@@ -77,12 +78,15 @@ class State(NamedTuple):
 
     @property
     def tally(self) -> Tally:
-        return Tally(*self.scalars)
+        return Tally(*jnp.unstack(self.scalars))
 
     def update(self, **changes: Any) -> "State":
         """A copy with fields of the state or of its tally changed."""
-        values = [changes.pop(name, old) for name, old in self.tally._asdict().items()]
-        return self._replace(scalars=jnp.array(values, float), **changes)
+        scalars, index = self.scalars, np.arange(len(Tally._fields))
+        for place, name in enumerate(Tally._fields):
+            if name in changes:  # XLA would not fuse so long a concatenation
+                scalars = jnp.where(index == place, changes.pop(name), scalars)
+        return self._replace(scalars=scalars, **changes)
 
 
 def working_set(problem: Problem, state: State, chosen: Array) -> tuple[QP, Array, Array]:

@@ -19,11 +19,7 @@ from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import whole_gram
 
-EVERYDAY = {
-    Phase.WORK: decomposition.work,
-    Phase.PLAN: planning.plan,
-    Phase.CERTIFY: certify.certify,
-}
+EVERYDAY = {Phase.PLAN: planning.plan, Phase.CERTIFY: certify.certify}
 NEWTON = {Phase.ADMM: newton.admm_step, Phase.INTERIOR: newton.interior_step}
 
 # With fewer features than this, a kernel row is cheaper to compute again than to store.
@@ -57,21 +53,23 @@ def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SO
 def advance(
     problem: Problem, state: State, budget: Any, phases: dict[Phase, Callable] = EVERYDAY
 ) -> State:
-    """Take steps until the work reaches `budget`, or the next is of a phase not given."""
+    """Work, and take steps of the other `phases`, until `budget` is spent or none of them is due."""
 
     def is_next(wanted: list[Phase], state: State) -> Array:
-        matches = (state.tally.phase == phase.value for phase in wanted)
-        return functools.reduce(jnp.logical_or, matches) & (state.tally.work < budget)
+        tally = state.tally
+        matches = (tally.phase == phase.value for phase in wanted)
+        return functools.reduce(jnp.logical_or, matches) & (tally.work < budget)
 
-    def take_each(state: State) -> State:
-        # Loops in sequence, not a switch: XLA then updates the cache in place.
-        for phase, step in phases.items():
-            state = lax.while_loop(
-                functools.partial(is_next, [phase]), functools.partial(step, problem), state
-            )
-        return state
+    def work_then_other(state: State) -> State:
+        # A loop of its own, and no cache in the switch: XLA then updates the cache in place.
+        work = functools.partial(decomposition.work, problem)
+        state = lax.while_loop(functools.partial(is_next, [Phase.WORK]), work, state)
+        branches = [lambda state: state, *(functools.partial(f, problem) for f in phases.values())]
+        due = sum(k * is_next([phase], state).astype(jnp.int32) for k, phase in enumerate(phases, 1))
+        return lax.switch(due, branches, state._replace(cache=None))._replace(cache=state.cache)
 
-    return lax.while_loop(functools.partial(is_next, list(phases)), take_each, state.update(work=0))
+    goes_on = functools.partial(is_next, [Phase.WORK, *phases])
+    return lax.while_loop(goes_on, work_then_other, state.update(work=0))
 
 
 def small_gram(kernel: Kernel, X: Any) -> Array:

@@ -76,15 +76,8 @@ def _solve_large(
     state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)
     state = state._replace(cache=cache.empty(geometry))
 
-    def newton_step(phase: Phase, problem: Problem, state: State) -> State:
-        step = functools.partial(steps.NEWTON[phase], problem, size=limit)
-        # In a branch, or XLA would run the step's invariant parts even if it is never due.
-        is_due = state.tally.phase == phase.value
-        moved = lax.cond(is_due, step, lambda s: s, state._replace(cache=None))
-        return moved._replace(cache=state.cache)
-
     phases: dict[Phase, Callable] = steps.EVERYDAY | {
-        phase: functools.partial(newton_step, phase) for phase in steps.NEWTON
+        phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
     }
     if geometry.in_float32:
         fast = phases.copy()
