@@ -154,6 +154,7 @@ def top(priority: Array, count: int) -> tuple[Array, Array]:
 def first_in_tiles(values: Array, width: int) -> tuple[Array, Array, Array]:
     """Indices and values in rows of `width`, the non-zero first, and how many rows hold those."""
     padded = jnp.pad(values, (0, -len(values) % width))
-    marked, order = top(padded != 0, len(padded))
+    # One more than are taken, or XLA sorts them, which is several times slower.
+    marked, order = top(jnp.pad(padded != 0, (0, 1)), len(padded))
     n_tiles = marked[::width].astype(jnp.int32).sum(dtype=jnp.int32)
     return order.reshape(-1, width), take(padded, order).reshape(-1, width), n_tiles

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 _SEGMENT = 16  # entries of one row that are stored and processed together
-_CHUNK = 2048  # segments in one turn of a loop
+_CHUNK = 4096  # segments in one turn of a loop
 _TABLE_ROWS, _TABLE_COLUMNS = 256, 16384  # the most that `inner` makes dense at a time
 
 

@@ -61,7 +61,7 @@ def kernel_rows(geometry: Geometry, index: Array) -> Array:
 
 def batch_size(X: Any, rows: int, devices: int) -> int:
     """How many rows are computed at a time. The number of slots is a multiple of it."""
-    wanted = 256 if rows >= 8192 or isinstance(X, SparseRows) else 128 if rows > 4096 else 64
+    wanted = 128 if rows > 4096 or isinstance(X, SparseRows) else 64
     return -(-wanted // (2 * devices)) * 2 * devices
 
 

@@ -164,7 +164,7 @@ class Solver:
         problem = Problem(geometry, qp, goal, float(limit))
         state = place.run(planning.init, problem, *start)
         stored = self._take_cache(geometry)
-        pace = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50))
+        pace, size = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50)), 0
         try:
             while True:
                 budget, stop = place.agree(pace.next(), monitor.reason_to_stop() or 0)
@@ -181,7 +181,8 @@ class Solver:
                     state, stored = place.run(planning.restart, state), None
                 elif tally.phase in steps.NEWTON:
                     wanted = min(tally.newton_size, limit, qp.target.size)
-                    size = min(size for size in newton.SIZES if size >= wanted)
+                    if not wanted <= size <= 1.6 * wanted:  # a new size takes a second to compile
+                        size = min(size for size in newton.SIZES if size >= wanted)
                     state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
             self._spare.last = self._geometry.rows, stored
         except KeyboardInterrupt:

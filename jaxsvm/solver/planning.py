@@ -16,7 +16,7 @@ _EARLY_SHRINK, _EPOCH_SHRINK = 0.3, 0.15
 _ADMM_TRIES, _NEWTON_TRIES, _EPOCHS = 6, 16, 2000  # tries count until the gap halves
 _FLOAT32_REFINEMENTS, _REFINEMENTS = 4, 10
 _FLOAT32_MAGNIFICATION = 4e4
-_PATIENCE, _PER_FREE = 6000, 8  # SMO steps that ADMM waits for
+_PATIENCE, _PER_FREE = 24_000, 24  # SMO steps that ADMM waits for
 
 
 def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) -> State:
@@ -24,7 +24,9 @@ def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) 
     geometry = problem.geometry
     size, team = geometry.size, geometry.team
     rows = size * team.size
-    quarter_set = 2 * max(1, (16 if rows <= 2048 else 32 if rows < 8192 else 64) // team.size)
+    # A cached block is gathered from all over memory, and costs more than a computed one.
+    working_set = 128 if rows <= 2048 else 256 if geometry.cached else 512 if rows <= 5120 else 1024
+    quarter_set = 2 * max(1, working_set // 8 // team.size)
     pending = row_sums(coef) - known
     state = State(
         coef=coef,
