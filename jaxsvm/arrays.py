@@ -87,13 +87,27 @@ def pad_zeros(values: np.ndarray, count: int) -> np.ndarray:
     return padded
 
 
+def set_at(array: Array, index: Any, values: Any) -> Array:
+    """Set entries. An index past the end sets none."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def add_at(array: Array, index: Array, values: Any) -> Array:
+    """Add to entries. An index past the end adds to none."""
+    return array.at[index].add(values, mode="drop", wrap_negative_indices=False)
+
+
+def diagonal_of(K: Array) -> Array:
+    """A slice, which fuses where the gather of `jnp.diagonal` does not."""
+    return lax.slice(K.ravel(), (0,), (K.size,), (len(K) + 1,))
+
+
 def marked_first(marked: Array) -> tuple[Array, Array]:
     """Indices with the marked ones first, otherwise in order, and how many are marked."""
     before = jnp.cumsum(marked, dtype=jnp.int32)
     index = lax.iota(jnp.int32, len(marked))
     place = jnp.where(marked, before - 1, before[-1] + index - before)
-    order = jnp.zeros_like(index).at[place].set(index, mode="promise_in_bounds")
-    return order, before[-1]
+    return set_at(index, place, index), before[-1]
 
 
 def largest(values: Array) -> tuple[Array, Array]:

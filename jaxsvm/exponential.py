@@ -5,31 +5,34 @@ With the sum that follows it, it is up to twice as fast on a CPU as XLA's own.
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.polynomial import Chebyshev, Polynomial
 
-_DEGREES = {32: 6, 64: 10}  # by a float's bits: the least whose error is below its rounding
+_DEGREES = {32: 6, 64: 10}  # by a float's bits: the least whose error is about that of rounding
 
 
 def decay(x: Array) -> Array:
-    """exp(-x) for x above -80, within 2 + x rounding errors. It is not to be differentiated."""
+    """exp(-x) for x above -80, within 4 + x units in the last place. It is not to be differentiated."""
     limits = jnp.finfo(x.dtype)
     bias, integer = limits.maxexp - 1, np.dtype(f"int{limits.bits}")
     power = x * (-1 / math.log(2))
     power = jnp.where(power < -bias, -bias, power)  # which gives 0, and keeps a NaN
     whole = lax.round(power, lax.RoundingMethod.TO_NEAREST_EVEN)
     fraction = power - whole
-    series = functools.reduce(lambda total, c: total * fraction + c, _series(limits.bits))
+    series, *rest = _series(limits.bits)
+    for coefficient in rest:
+        series = series * fraction + coefficient
     # The addition leaves the biased exponent in the lowest bits.
     exponent = lax.bitcast_convert_type(whole + (2.0**limits.nmant + bias), integer)
     return series * lax.bitcast_convert_type(exponent << limits.nmant, x.dtype)
 
 
 @functools.cache
-def _series(bits: int) -> list[float]:
+def _series(bits: int) -> list[Any]:
     """The coefficients of 2 ** x for |x| ≤ ½, highest first. At 0 it is exactly 1."""
 
     def slope(x: np.ndarray) -> np.ndarray:  # the number of nodes is even, so none is 0

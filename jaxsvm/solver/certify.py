@@ -9,10 +9,11 @@ solver goes on from them, which is iterative refinement.
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxsvm.arrays import row_sums, take, top
-from jaxsvm.solver.qp import interval_ends, violations
+from jaxsvm.arrays import row_sums, set_at, take, top
+from jaxsvm.solver.qp import halves, interval_ends, violations
 from jaxsvm.solver.result import ALLOWANCE, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
 from jaxsvm.status import Status
@@ -32,8 +33,8 @@ def certify(problem: Problem, state: State) -> State:
     exact = _exact_scores(problem, state, rows)
     error = jnp.abs(exact - take(state.scores, rows)) / take(geometry.magnification(), rows)
     state = state.update(
-        scores=state.scores.at[rows].set(exact),
-        active=state.active.at[:, rows].set(False),
+        scores=set_at(state.scores, rows, exact),
+        active=set_at(state.active, np.s_[:, rows], False),
         noise=jnp.maximum(tally.noise, 2 * team.reduce(maxima=[error])[1][0]),
     )
 
@@ -41,7 +42,7 @@ def certify(problem: Problem, state: State) -> State:
     ends = interval_ends(qp, state.coef, residual, _doubt(problem, state))
     risk, *ends = team.reduce(maxima=[_risk(problem, state), *ends])[1]
     more = (risk > ALLOWANCE / 2 * aim) & (tally.failure == 0)
-    done = (jnp.array(ends).reshape(2, -1).sum(0).max() <= ALLOWANCE * aim) | (tally.failure > 0)
+    done = (jnp.add(*halves(ends)).max() <= ALLOWANCE * aim) | (tally.failure > 0)
     verdict = jnp.where(done, Phase.DONE.value, Phase.PLAN.value)
     return state.update(
         phase=jnp.where(more, Phase.CERTIFY.value, verdict),

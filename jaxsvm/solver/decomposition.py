@@ -12,11 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import lots, reduce_all, take, top
+from jaxsvm.arrays import diagonal_of, lots, reduce_all, set_at, take, top
 from jaxsvm.solver import smo
 from jaxsvm.solver.cache import Cache, batch_size, kernel_rows
-from jaxsvm.solver.qp import QP, interval_ends, midpoint, violations
-from jaxsvm.solver.state import Phase, Problem, State, move, working_set
+from jaxsvm.solver.qp import QP, midpoint, offset_interval, violations
+from jaxsvm.solver.state import Phase, Problem, State, move, rows_of, working_set
 from jaxsvm.status import Status
 
 _ROUND_SHRINK = 0.01, 0.3  # the least and the most that a round leaves of its gap
@@ -56,7 +56,7 @@ def _work_from_cache(
 
     def compute() -> tuple[Array, Array]:
         chosen, _ = _worst_violators(qp, state, ~cache.stored[None], offset, gap, batch, False)
-        rows = jnp.where(chosen < state.coef.size, chosen % geometry.size, geometry.size)
+        rows = rows_of(state, chosen)
         return rows, kernel_rows(geometry, rows)
 
     def fetch(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
@@ -87,9 +87,9 @@ def _work_from_cache(
 def _gap(problem: Problem, state: State, among: Array) -> tuple[Array, Array]:
     """The offsets and the KKT violation of some of the variables."""
     qp = problem.qp
-    ends = interval_ends(qp, state.coef, qp.target - state.scores[None], among=among)
-    least, minus_greatest = problem.geometry.team.reduce(maxima=ends)[1].reshape(2, -1)
-    return midpoint(least, -minus_greatest), (least + minus_greatest).max()
+    residual = qp.target - state.scores[None]
+    least, greatest = offset_interval(qp, state.coef, residual, problem.geometry.team, among=among)
+    return midpoint(least, greatest), (least - greatest).max()
 
 
 def _improves(problem: Problem, state: State, gap: Array) -> Array:
@@ -105,7 +105,7 @@ def _round(
     geometry, qp, goal, _ = problem
     team, tally, none = geometry.team, state.tally, state.coef.size
     among = jnp.broadcast_to(among, state.coef.shape).ravel()
-    others = among.at[state.kept].set(False, mode="drop").reshape(state.coef.shape)
+    others = set_at(among, state.kept, False).reshape(state.coef.shape)
     explore = (tally.epoch <= 1) & (not geometry.cached)
     fresh, left_out = _worst_violators(
         qp, state, others, offset, gap, 3 * len(state.kept) // 2, explore
@@ -113,7 +113,8 @@ def _round(
     chosen = jnp.concatenate([fresh, jnp.where(take(among, state.kept), state.kept, none)])
     if geometry.cached:  # stored rows are then read in order
         chosen = lax.sort(chosen)
-    K = gram(chosen % geometry.size)
+    rows = rows_of(state, chosen)
+    K = gram(rows)
     block, old, residual = working_set(problem, state, chosen)
     limit = jnp.minimum(4 * old.size, goal.max_steps - tally.steps)
     aim = 0.5 * goal.aim * goal.unit(offset)
@@ -122,9 +123,9 @@ def _round(
     shrink = jnp.clip(team.max(left_out), *_ROUND_SHRINK)
     new, steps = smo.improve(K, block, old, excess, gap, aim, shrink, limit)
 
-    moved, index = new != old, jnp.arange(len(K))
+    moved = new != old
     (released, squares), (curvature,) = reduce_all(
-        [moved & ~block.free(old), (new - old) ** 2], [jnp.abs(K[index, index])[None].astype(float)]
+        [moved & ~block.free(old), (new - old) ** 2], [jnp.abs(diagonal_of(K))[None].astype(float)]
     )
     # Free variables that have just moved are the likeliest to move again.
     priority = team.own((4 * block.free(new) + 2 * moved)[0]) + take(others.ravel(), chosen)
@@ -140,7 +141,7 @@ def _round(
     )
     if not geometry.shrinks:
         after = after._replace(pending=state.pending)
-    return after, chosen % geometry.size, team.own((new - old)[0])
+    return after, rows, team.own((new - old)[0])
 
 
 def _worst_violators(
@@ -165,7 +166,7 @@ def _catch_up(problem: Problem, state: State) -> tuple[State, Array, Array]:
     waiting, index = top(waiting, batch)
     more = geometry.team.max(waiting[-1]) > 0
     after = state.update(
-        pending=state.pending.at[index].set(0, mode="drop"),
+        pending=set_at(state.pending, index, 0),
         phase=jnp.where(more, Phase.WORK.value, Phase.PLAN.value),
         epoch_gap=jnp.inf,
         work=state.tally.work + batch * geometry.size,

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import first_in_tiles, take
+from jaxsvm.arrays import add_at, first_in_tiles, take
 from jaxsvm.kernels import DistanceKernel, Features, Kernel
 from jaxsvm.pytree import PyTree, static
 from jaxsvm.solver.team import SOLO, Team
@@ -107,7 +107,7 @@ class Geometry(PyTree):
                 return total + weighted_sum(block, change[index])
 
             total = lax.fori_loop(jnp.int32(0), n_tiles, add_tile, jnp.zeros(height))
-            return scores.at[jnp.where(places < stop, rows, self.size)].add(total, mode="drop")
+            return add_at(scores, jnp.where(places < stop, rows, self.size), total)
 
         n_rows = jnp.where(n_tiles > 0, stop - start, 0).astype(jnp.int32)
         return lax.fori_loop(jnp.int32(0), -(-n_rows // height), add_rows, scores)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxsvm.arrays import bucket, take
 from jaxsvm.kernels import Kernel, Linear, Lookup
@@ -162,21 +163,19 @@ class Solver:
         slots = steps.cache_slots(self.kernel, self.X, rows, place.size, self.memory)
         geometry = self._geometry.replace(slots=slots)
         problem = Problem(geometry, qp, goal, float(limit))
-        state = place.run(planning.init, problem, *start)
-        stored = self._take_cache(geometry)
+        state, stored = place.run_once(planning.init, problem, *start), self._take_cache(geometry)
         pace, size = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50)), 0
+        wait_for_compiler = place.compile_ahead(_conclude, problem, state, 0.0)
+        tally = Tally(*place.read(state.scalars))
         try:
-            while True:
+            while tally.phase != Phase.DONE:
                 budget, stop = place.agree(pace.next(), monitor.reason_to_stop() or 0)
                 if stop:
                     break
-                advanced = place.run(_advance, problem, state, stored, budget, donate=(2,))
-                tally = Tally(*place.read(advanced.scalars))
-                state, stored = advanced._replace(cache=None), advanced.cache
-                if tally.phase == Phase.DONE:
-                    break
-                monitor.report(tally.gap, goal.aim)
-                if tally.phase == Phase.RESTART:
+                if tally.phase == Phase.CERTIFY:
+                    wait_for_compiler()
+                    state, solution = place.run(_conclude, problem, state, budget)
+                elif tally.phase == Phase.RESTART:
                     problem = problem._replace(geometry=geometry.replace(precise=True))
                     state, stored = place.run(planning.restart, state), None
                 elif tally.phase in steps.NEWTON:
@@ -184,17 +183,34 @@ class Solver:
                     if not wanted <= size <= 1.6 * wanted:  # a new size takes a second to compile
                         size = min(size for size in newton.SIZES if size >= wanted)
                     state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
+                else:
+                    advanced = place.run(_advance, problem, state, stored, budget, donate=(2,))
+                    state, stored = advanced._replace(cache=None), advanced.cache
+                tally = Tally(*place.read(state.scalars))
+                monitor.report(tally.gap, goal.aim)
             self._spare.last = self._geometry.rows, stored
         except KeyboardInterrupt:
             if isinstance(place, OnMesh) and place.mesh.is_multi_process:
                 raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        return place.run(certify.finish, problem, state), stop
+        if stop:
+            wait_for_compiler()
+            solution = place.run(_conclude, problem, state, 0.0)[1]
+        return solution, stop
 
 
 def _advance(problem: Problem, state: State, stored: cache.Cache | None, budget: Any) -> State:
     # The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C.
-    return steps.advance(problem, state._replace(cache=stored), budget)
+    return steps.advance(problem, state._replace(cache=stored), budget, {Phase.PLAN: planning.plan})
+
+
+def _conclude(problem: Problem, state: State, budget: Any) -> tuple[State, Solution]:
+    """Certify until there is a verdict or `budget` is spent, and give the solution so far."""
+    is_due = functools.partial(steps.is_next, [Phase.CERTIFY], budget)
+    state = lax.while_loop(
+        is_due, functools.partial(certify.certify, problem), state.update(work=0)
+    )
+    return state, certify.finish(problem, state)
 
 
 def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count: Any) -> Any:

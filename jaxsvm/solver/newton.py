@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxsvm.arrays import top
 from jaxsvm.solver import interior
 from jaxsvm.solver.qp import QP, restore_sums, violations
-from jaxsvm.solver.state import Phase, Problem, State, move, working_set
+from jaxsvm.solver.state import Phase, Problem, State, move, rows_of, working_set
 from jaxsvm.status import Status
 from jaxsvm.tiles import weighted_sum
 
@@ -25,7 +25,7 @@ def admm_step(problem: Problem, state: State, size: int) -> State:
     It starts from the current point and stops early. SMO quickly removes the error that it leaves.
     """
     chosen = _nearest_to_free(problem, state, size)
-    K = problem.geometry.block(chosen % problem.geometry.size)
+    K = problem.geometry.block(rows_of(state, chosen))
     block, old, residual = working_set(problem, state, chosen)
     excess = jnp.where(block.lower < block.upper, residual - block.spread(state.offset), 0)
     free = block.free(old)
@@ -74,7 +74,7 @@ def admm_step(problem: Problem, state: State, size: int) -> State:
 def interior_step(problem: Problem, state: State, size: int) -> State:
     """Solve the block outright. This is also what proves that a hard margin does not exist."""
     chosen = _nearest_to_free(problem, state, size)
-    K = problem.geometry.block(chosen % problem.geometry.size)
+    K = problem.geometry.block(rows_of(state, chosen))
     block, old, residual = working_set(problem, state, chosen)
     target = residual + weighted_sum(K, old[0])[None]
     block = QP(target, block.lower, block.upper, block.group, block.sums(old))

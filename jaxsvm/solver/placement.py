@@ -1,6 +1,7 @@
 """Where a problem's rows live: on one device, or shared over a mesh that may span processes."""
 
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros
+from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows, from_all
 from jaxsvm.solver.team import SOLO, Team
 
@@ -54,9 +56,27 @@ class OneDevice:
     def run(self, function: Callable, *args: Any, donate: tuple = (), **static: Any) -> Any:
         return _jit(function, donate, **static)(*args)
 
+    def run_once(self, function: Callable, *args: Any) -> Any:
+        """Like `run`, for light work that NumPy can do as well."""
+        return function(*args)
+
+    def compile_ahead(self, function: Callable, *args: Any) -> Callable[[], None]:
+        """Compile on a core that tracing would leave idle. Returns a function that waits for it."""
+        leaves, structure = jax.tree.flatten(args)
+        return _compiling(function, structure, tuple(map(jax.typeof, leaves))).join
+
+
+@functools.lru_cache(maxsize=64)
+def _compiling(function: Callable, structure: Any, types: tuple) -> threading.Thread:
+    shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+    lowered = _jit(function, ()).lower(*jax.tree.unflatten(structure, shapes))
+    thread = threading.Thread(target=float64()(lowered.compile))
+    thread.start()
+    return thread
+
 
 @functools.cache
-def _jit(function: Callable, donate: tuple[int, ...], **static: Any) -> Callable:
+def _jit(function: Callable, donate: tuple[int, ...], **static: Any) -> Any:
     return jax.jit(functools.partial(function, **static), donate_argnums=donate)
 
 
@@ -141,6 +161,11 @@ class OnMesh:
     def run(self, function: Callable, *args: Any, donate: tuple = (), **static: Any) -> Any:
         stacked = tuple(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args))
         return _jit_on_mesh(function, self.mesh, stacked, donate, **static)(*args)
+
+    run_once = run
+
+    def compile_ahead(self, function: Callable, *args: Any) -> Callable[[], None]:
+        return lambda: None
 
 
 @functools.cache

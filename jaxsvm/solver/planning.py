@@ -3,9 +3,10 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxsvm.arrays import lots, marked_first, row_sums
+from jaxsvm.arrays import lots, marked_first, namespace, row_sums
 from jaxsvm.solver.qp import offsets, violations
 from jaxsvm.solver.state import Phase, Problem, State, Tally
 from jaxsvm.status import Status
@@ -21,31 +22,29 @@ _PATIENCE, _PER_FREE = 24_000, 24  # SMO steps that ADMM waits for
 
 def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) -> State:
     """The state at the feasible point `coef`, given `scores` = K @ `known`, which may both be 0."""
-    geometry = problem.geometry
+    geometry, xp = problem.geometry, namespace(coef, known, scores, warm)
     size, team = geometry.size, geometry.team
-    rows = size * team.size
+    rows, pending = size * team.size, row_sums(coef) - known
     # A cached block is gathered from all over memory, and costs more than a computed one.
     working_set = 128 if rows <= 2048 else 256 if geometry.cached else 512 if rows <= 5120 else 1024
-    quarter_set = 2 * max(1, working_set // 8 // team.size)
-    pending = row_sums(coef) - known
-    state = State(
+    tally = Tally._make([0] * len(Tally._fields))._replace(
+        epoch=xp.where(warm, 1, -_RAMP if geometry.shrinks and rows >= _RAMP_ROWS else 0),
+        epoch_gap=np.inf,
+        travel=team.sum((4 * known * known + pending * pending).sum()),
+        curvature=geometry.in_float32,
+    )
+    return State(
         coef=coef,
         scores=scores,
         pending=pending,
-        planned_scores=jnp.zeros(size),
-        active=jnp.ones(coef.shape, bool),
-        order=lax.iota(jnp.int32, size),
-        n_active=jnp.int32(0),
-        kept=jnp.full(quarter_set, coef.size, jnp.int32),
-        offset=jnp.zeros(len(problem.qp.total)),
-        scalars=jnp.zeros(len(Tally._fields)),
+        planned_scores=xp.zeros(size),
+        active=xp.ones(coef.shape, bool),
+        order=xp.arange(size, dtype=np.int32),
+        n_active=xp.zeros((), np.int32),
+        kept=xp.full(2 * max(1, working_set // 8 // team.size), coef.size, np.int32),
+        offset=xp.zeros(len(problem.qp.total)),
+        scalars=xp.array(tally, float),
         cache=None,
-    )
-    return state.update(
-        epoch=jnp.where(warm, 1, -_RAMP if geometry.shrinks and rows >= _RAMP_ROWS else 0),
-        epoch_gap=jnp.inf,
-        travel=team.reduce([4 * known * known + pending * pending])[0][0],
-        curvature=geometry.in_float32,
     )
 
 

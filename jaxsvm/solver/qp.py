@@ -63,7 +63,7 @@ def interval_ends(
 
 
 def offset_interval(
-    qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0
+    qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0, among: Any = True
 ) -> tuple[Array, Array]:
     """For each group, the least and the greatest offset that the KKT conditions allow.
 
@@ -71,8 +71,14 @@ def offset_interval(
     intercept. The KKT violation is the largest amount by which `least` exceeds `greatest`.
     With a `doubt` about each residual, the result is the worst case.
     """
-    ends = team.reduce(maxima=interval_ends(qp, coef, residual, doubt))[1].reshape(2, -1)
-    return ends[0], -ends[1]
+    least, greatest = halves(team.reduce(maxima=interval_ends(qp, coef, residual, doubt, among))[1])
+    return least, -greatest
+
+
+def halves(scalars: Sequence[Array]) -> tuple[Array, Array]:
+    """Two quantities, each with an entry for each group, from all those entries in order."""
+    middle = len(scalars) // 2
+    return jnp.stack(scalars[:middle]), jnp.stack(scalars[middle:])
 
 
 def midpoint(least: Array, greatest: Array) -> Array:
@@ -89,7 +95,7 @@ def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Ar
     free = [member & qp.free(coef) for member in qp.members]
     terms = free + [jnp.where(mask, residual, 0) for mask in free]
     sums, ends = team.reduce(terms, interval_ends(qp, coef, residual))
-    (count, total), (least, greatest) = sums.reshape(2, -1), ends.reshape(2, -1)
+    (count, total), (least, greatest) = halves(sums), halves(ends)
     mean, greatest = total / jnp.maximum(count, 1), -greatest
     return jnp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
 

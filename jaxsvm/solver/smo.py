@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import reduce_all
+from jaxsvm.arrays import diagonal_of, reduce_all
 from jaxsvm.solver.qp import QP
 
 _FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
@@ -53,6 +53,11 @@ def _whole(values: Array) -> Array:
     return values
 
 
+def _together(*scalars: Any) -> Array:
+    """At most eight scalars, which one kernel works out for all the others."""
+    return lax.optimization_barrier(jnp.array(scalars, float))
+
+
 def _keys(values: Array) -> Array:
     """Integers that sort as the values do, to 20 bits less those of the index, which they end in.
 
@@ -80,7 +85,7 @@ def improve(
     """
     lower, upper, groups = qp.lower.ravel(), qp.upper.ravel(), len(qp.total)
     index, limits = lax.iota(jnp.int32, coef.size), jnp.finfo(K.dtype)
-    diagonal, far, tiny = K[index, index], limits.max / 8, float(limits.tiny) ** 0.5
+    diagonal, far, tiny = diagonal_of(K), limits.max / 8, float(limits.tiny) ** 0.5
     low_bits, resolution = _index_bits(index), coef.size / 2**17
 
     def rise_bit(pick: Callable) -> Any:
@@ -110,9 +115,9 @@ def improve(
         own = functools.partial(_at, index=i)
         riser = goes_on, last.steps + goes_on, goal, i, own(residual), own(diagonal)
         values = *riser, 2 * rise_bit(own), *map(jnp.add, centres, shifts)
-        return lax.optimization_barrier(jnp.array(values, float))
+        return _together(*values)
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(carry: tuple) -> tuple:
         coef, ways, residual, scalars = carry
         scalars = choose_riser(ways, residual, _Course(*scalars[:-groups]), scalars[-groups:])
         riser = _Riser(*scalars[:-groups])
@@ -122,7 +127,11 @@ def improve(
             slope = riser.residual.astype(K.dtype) - pick(residual)
             size = own_diagonal + pick(diagonal)
             curvature = jnp.maximum(size - 2 * pick(_at(K, i)), _FLAT * jnp.abs(size) + tiny)
-            return slope, curvature, (pick(ways) & riser.fall_bit.astype(jnp.int32) > 0) & (slope > 0)
+            return (
+                slope,
+                curvature,
+                (pick(ways) & riser.fall_bit.astype(jnp.int32) > 0) & (slope > 0),
+            )
 
         slope, curvature, can_fall = pair(_whole)
         keys = _keys(jnp.where(can_fall, slope * slope / curvature, -1))
@@ -142,7 +151,7 @@ def improve(
         risen = jnp.where(length >= above, _at(upper, i), _at(coef, i) + length)
         fallen = jnp.where(length >= below, _at(lower, j), _at(coef, j) - length)
         course = _Course(*riser[:3], j, length / unit, risen, fallen)
-        scalars = lax.optimization_barrier(jnp.array([*course, *scalars[-groups:]], float))
+        scalars = _together(*course, *scalars[-groups:])
         j, length, risen, fallen = _Course(*scalars[:-groups])[3:]
         j = j.astype(jnp.int32)
         for k, value in (j, fallen), (i, risen):  # masks are quicker than scatters

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvm.arrays import take
+from jaxsvm.arrays import add_at, set_at, take
 from jaxsvm.solver.cache import Cache
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.qp import QP
@@ -89,6 +89,12 @@ class State(NamedTuple):
         return self._replace(scalars=scalars, **changes)
 
 
+def rows_of(state: State, chosen: Array) -> Array:
+    """The row of each of the flattened variables. An index past the end stays past the end."""
+    sides, size = state.coef.shape
+    return chosen if sides == 1 else jnp.where(chosen < size, chosen, chosen - size)
+
+
 def working_set(problem: Problem, state: State, chosen: Array) -> tuple[QP, Array, Array]:
     """The QP, coefficients and residuals of the variables chosen by all devices.
 
@@ -98,7 +104,7 @@ def working_set(problem: Problem, state: State, chosen: Array) -> tuple[QP, Arra
     geometry, qp = problem.geometry, problem.qp
     parts = qp.target, qp.lower, qp.upper, qp.group, state.coef
     values = [take(part.ravel(), chosen) for part in parts]
-    values.append(take(state.scores, chosen % geometry.size))
+    values.append(take(state.scores, rows_of(state, chosen)))
     table = jnp.where((chosen < state.coef.size)[:, None], jnp.stack(values, axis=1), 0)
     target, lower, upper, group, coef, scores = geometry.team.gather(table).T[:, None]
     return QP(target, lower, upper, group, qp.total), coef, target - scores
@@ -107,8 +113,8 @@ def working_set(problem: Problem, state: State, chosen: Array) -> tuple[QP, Arra
 def move(problem: Problem, state: State, chosen: Array, old: Array, new: Array) -> State:
     """Give a working set its new coefficients, and record the change as pending."""
     team, change = problem.geometry.team, (new - old)[0]
-    coef = state.coef.ravel().at[chosen].set(team.own(new[0]), mode="drop")
+    coef = set_at(state.coef.ravel(), chosen, team.own(new[0]))
     return state._replace(
         coef=coef.reshape(state.coef.shape),
-        pending=state.pending.at[chosen % problem.geometry.size].add(team.own(change)),
+        pending=add_at(state.pending, rows_of(state, chosen), team.own(change)),
     )

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, Lookup
-from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
+from jaxsvm.solver import cache, decomposition, linear, newton, small
 from jaxsvm.solver.geometry import Geometry, has_float32, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
@@ -19,7 +20,6 @@ from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import whole_gram
 
-EVERYDAY = {Phase.PLAN: planning.plan, Phase.CERTIFY: certify.certify}
 NEWTON = {Phase.ADMM: newton.admm_step, Phase.INTERIOR: newton.interior_step}
 
 # With fewer features than this, a kernel row is cheaper to compute again than to store.
@@ -50,25 +50,27 @@ def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SO
     return Geometry(None, None, origin, rows, count, working, team)  # type: ignore[arg-type]
 
 
-def advance(
-    problem: Problem, state: State, budget: Any, phases: dict[Phase, Callable] = EVERYDAY
-) -> State:
-    """Work, and take steps of the other `phases`, until `budget` is spent or none of them is due."""
+def is_next(phases: list[Phase], budget: Any, state: State) -> Array:
+    """Whether the next step is of one of these phases, and the work so far is within `budget`."""
+    tally = state.tally
+    matches = (tally.phase == phase.value for phase in phases)
+    return functools.reduce(jnp.logical_or, matches) & (tally.work < budget)
 
-    def is_next(wanted: list[Phase], state: State) -> Array:
-        tally = state.tally
-        matches = (tally.phase == phase.value for phase in wanted)
-        return functools.reduce(jnp.logical_or, matches) & (tally.work < budget)
+
+def advance(problem: Problem, state: State, budget: Any, phases: dict[Phase, Callable]) -> State:
+    """Work, and take steps of the other `phases`, until `budget` is spent or none is due."""
+    work, *others = (functools.partial(f, problem) for f in (decomposition.work, *phases.values()))
 
     def work_then_other(state: State) -> State:
         # A loop of its own, and no cache in the switch: XLA then updates the cache in place.
-        work = functools.partial(decomposition.work, problem)
-        state = lax.while_loop(functools.partial(is_next, [Phase.WORK]), work, state)
-        branches = [lambda state: state, *(functools.partial(f, problem) for f in phases.values())]
-        due = sum(k * is_next([phase], state).astype(jnp.int32) for k, phase in enumerate(phases, 1))
-        return lax.switch(due, branches, state._replace(cache=None))._replace(cache=state.cache)
+        state = lax.while_loop(functools.partial(is_next, [Phase.WORK], budget), work, state)
+        due = sum(
+            np.int32(k) * is_next([phase], budget, state) for k, phase in enumerate(phases, 1)
+        )
+        after = lax.switch(due, [lambda state: state, *others], state._replace(cache=None))
+        return after._replace(cache=state.cache)
 
-    goes_on = functools.partial(is_next, [Phase.WORK, *phases])
+    goes_on = functools.partial(is_next, [Phase.WORK, *phases], budget)
     return lax.while_loop(goes_on, work_then_other, state.update(work=0))
 
 

@@ -32,10 +32,12 @@ class Team:
 
     def reduce(
         self, sums: Sequence[Array] = (), maxima: Sequence[Array] = ()
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
         """The sums of some arrays and the maxima of others, over all devices."""
         sums, maxima = reduce_all(sums, maxima)
-        return self.sum(jnp.array(sums)), self.max(jnp.array(maxima))
+        if not self.axes:
+            return sums, maxima
+        return list(self.sum(jnp.array(sums))), list(self.max(jnp.array(maxima)))
 
     def sum(self, value: Any) -> Any:
         return lax.psum(value, self.axes) if self.axes else value

@@ -76,9 +76,8 @@ def _solve_large(
     state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)
     state = state._replace(cache=cache.empty(geometry))
 
-    phases: dict[Phase, Callable] = steps.EVERYDAY | {
-        phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
-    }
+    phases: dict[Phase, Callable] = {Phase.PLAN: planning.plan, Phase.CERTIFY: certify.certify}
+    phases |= {phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()}
     if geometry.in_float32:
         fast = phases.copy()
         del fast[Phase.INTERIOR]
