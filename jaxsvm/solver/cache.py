@@ -61,7 +61,8 @@ def kernel_rows(geometry: Geometry, index: Array) -> Array:
 
 def batch_size(X: Any, rows: int, devices: int) -> int:
     """How many rows are computed at a time. The number of slots is a multiple of it."""
-    wanted = 128 if rows > 4096 or isinstance(X, SparseRows) else 64
+    # Sparse products are transposed, which takes twice as long if a row is a power of two long.
+    wanted = 176 if isinstance(X, SparseRows) else 128 if rows > 4096 else 64
     return -(-wanted // (2 * devices)) * 2 * devices
 
 

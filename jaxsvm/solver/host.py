@@ -25,8 +25,6 @@ from jaxsvm.sparse import rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
-_SECONDS_PER_CALL = 0.25  # how long Ctrl-C and the progress bar may have to wait
-
 
 class Solver:
     """Solves any number of QPs on the same rows, which share prepared features and cached rows."""
@@ -149,7 +147,7 @@ class Solver:
             while not (state.done or int(state.iterations) >= goal.max_steps):
                 if stop := monitor.reason_to_stop():
                     break
-                state = run(_linear_advance, X, qp, goal, state, features, pace.next())
+                state = run(_linear_advance, X, qp, goal, state, features, pace.next(monitor.seconds_per_call()))
                 monitor.report(float(state.violation), goal.aim)
         except KeyboardInterrupt:
             monitor.interrupted, stop = True, Status.INTERRUPTED
@@ -169,7 +167,7 @@ class Solver:
         tally = Tally(*place.read(state.scalars))
         try:
             while tally.phase != Phase.DONE:
-                budget, stop = place.agree(pace.next(), monitor.reason_to_stop() or 0)
+                budget, stop = place.agree(pace.next(monitor.seconds_per_call()), monitor.reason_to_stop() or 0)
                 if stop:
                     break
                 if tally.phase == Phase.CERTIFY:
@@ -229,9 +227,9 @@ class _Pace:
     def __init__(self, work: float) -> None:
         self._work, self._last = float(work), 0.0
 
-    def next(self) -> float:
+    def next(self, seconds: float) -> float:
         now = time.monotonic()
         if self._last:
-            self._work *= min(max(_SECONDS_PER_CALL / (now - self._last + 1e-6), 0.5), 4)
+            self._work *= min(max(seconds / (now - self._last + 1e-6), 0.5), 4)
         self._last, self._work = now, max(self._work, 1.0)
         return self._work

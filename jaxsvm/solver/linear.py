@@ -28,7 +28,7 @@ _LARGEST_FACTOR = 4096  # rows of a matrix that is factorised
 _LARGEST_COPY = 2**26  # entries
 _NARROW, _WIDE = 256, 2048  # columns of a sparse matrix: made dense up to one, CG past the other
 _HEAVY = 64  # columns
-_TILE_ENTRIES = 131072
+_TILE_ENTRIES = 2**19
 _CG_REDUCTION, _CG_STEPS = 1e-2, 1000
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from jaxsvm.status import Status
 
 _QUIET_SECONDS = 2.0
+_SHORTEST_CALL, _LONGEST_CALL = 0.25, 1.5  # seconds
 _MOST_THREADS = 8
 _Result = TypeVar("_Result")
 
@@ -41,6 +42,11 @@ class Monitor:
         if self.interrupted:
             return Status.INTERRUPTED
         return Status.TIME_LIMIT if time.monotonic() > self._deadline else None
+
+    def seconds_per_call(self) -> float:
+        """How long Ctrl-C and the bar may wait. Each compiled call pays for fresh scratch memory."""
+        now = time.monotonic()
+        return max(_SHORTEST_CALL, min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL))
 
     def report(self, gap: float, aim: float) -> None:
         """Show the KKT violation. It falls about geometrically, from 2 or so."""

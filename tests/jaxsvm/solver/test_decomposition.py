@@ -26,7 +26,7 @@ def states(monkeypatch):
         return result
 
     monkeypatch.setattr(placement.OneDevice, "run", spy)
-    monkeypatch.setattr(host._Pace, "next", lambda _: 1.0)
+    monkeypatch.setattr(host._Pace, "next", lambda *_: 1.0)
     return seen
 
 
