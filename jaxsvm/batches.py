@@ -14,19 +14,20 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxsvm import voting
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros
 from jaxsvm.expansion import Expansion, layout
-from jaxsvm.kernels import Kernel, Linear, Precomputed
+from jaxsvm.kernels import RBF, Kernel, Linear, Precomputed
 from jaxsvm.model import Model
 from jaxsvm.precision import float64
 from jaxsvm.solver.geometry import has_float32, working_features
 from jaxsvm.solver.placement import check_mesh
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
+from jaxsvm.threads import Workers
 from jaxsvm.tiles import origin_of
 from jaxsvm.validation import is_scipy
 
 _BATCH_NUMBERS = 1 << 23
 _NEAR = 1e4  # a squared distance from the origin that costs float64 no digits that matter
-_QUEUE = 4  # batches in flight
+_NUMPY_NUMBERS = 1 << 18
 _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
 
@@ -42,28 +43,49 @@ def evaluate(model: Model, X: Any, finish: Callable | None, mesh: Mesh | None = 
     if isinstance(model.kernel, Linear | Precomputed) or len(model.dual_coef) == 0:
         weights = _remember(model, "weights", lambda: _affine_weights(model))
         values = X @ weights + model.intercept
+    elif _is_little_work(model, X):
+        values = _by_numpy(model, X)
     else:
-        with float64():
-            score = _compiled(_scores, mesh)
-            values = _in_batches(model, X, functools.partial(score, _expansion(model, False)), mesh)
+        score = functools.partial(_compiled(_scores, mesh), _expansion(model, False))
+        values = _in_batches(model, X, score, mesh)
     if not np.isfinite(values).all():
         failed = model.info is not None and np.isnan(model.intercept).any()
         reason = model.info.status if failed else Status.OVERFLOW  # type: ignore[union-attr]
         raise ValueError(f"The scores are not finite. {reason.message}")
     if finish is None:
         return values
-    with float64():
-        finished = _compiled(_finished, None, finish=finish, multiclass=model.multiclass)
-        return _in_batches(model, values, functools.partial(finished, model.calibration), None)
+    finished = _compiled(_finished, None, finish=finish, multiclass=model.multiclass)
+    return _in_batches(model, values, functools.partial(finished, model.calibration), None)
 
 
 def screen(model: Model, X: Any, mesh: Mesh | None = None) -> np.ndarray:
     """Each row's class index by float32 scores, or -1 where only float64 can tell."""
     if X.shape[0] * len(model.dual_coef) < _SCREENING_ENTRIES or not has_float32(model.kernel):
         return np.full(X.shape[0], -1)
-    with float64():
-        classify = _compiled(_screen, mesh, multiclass=model.multiclass)
-        return _in_batches(model, X, functools.partial(classify, _expansion(model, True)), mesh)
+    classify = _compiled(_screen, mesh, multiclass=model.multiclass)
+    return _in_batches(model, X, functools.partial(classify, _expansion(model, True)), mesh)
+
+
+def _is_little_work(model: Model, X: Any) -> bool:
+    """Whether NumPy would be done in the time that it takes to start compiled code."""
+    Z = model.support_vectors
+    numbers = X.shape[0] * len(Z) * (X.shape[1] + np.size(model.intercept))
+    dense = isinstance(X, np.ndarray) and isinstance(Z, np.ndarray)
+    return dense and type(model.kernel) is RBF and numbers <= _NUMPY_NUMBERS
+
+
+def _by_numpy(model: Model, X: np.ndarray) -> np.ndarray:
+    def transposed() -> list[np.ndarray]:
+        parts = model.support_vectors, model.problem_coef
+        return [np.ascontiguousarray(part.T, float) for part in parts]
+
+    columns, coef = _remember(model, "transposed", transposed)
+    kernel: Any = model.kernel
+    with np.errstate(all="ignore"):  # `einsum`, because a BLAS call would leave threads spinning
+        squared = np.einsum(
+            "ikj,k->ij", (X[:, :, None] - columns) ** 2, np.full(len(columns), kernel.gamma, float)
+        )
+        return np.einsum("ij,...j->i...", kernel.profile(squared), coef) + model.intercept
 
 
 def _affine_weights(model: Model) -> np.ndarray:
@@ -96,6 +118,7 @@ def _expansion(model: Model, fast: bool) -> Expansion:
         given = pad_rows(Z, size), origin, coef, model.intercept, count, tile_class
         return Expansion(model.kernel, *given)
 
+    @float64()
     def build() -> Expansion:
         expansion = _with_features(_remember(model, "layout", lay_out), fast)
         if fast or (has_float32(model.kernel) and np.asarray(expansion.features[1]).max() < _NEAR):
@@ -129,9 +152,8 @@ def _screen(expansion: Expansion, X: Any, multiclass: str | None) -> Array:
     coef = expansion.coef.astype(X.dtype)
     scores = expansion.replace(origin=origin, coef=coef).scores(X)
     size = jnp.sqrt(2 * (expansion.coef**2).sum(0).max()) + jnp.abs(expansion.intercept).max()
-    return voting.certain_winner(
-        scores, (2.0**-19 * size * (1 + norms)).astype(X.dtype), multiclass
-    )
+    error = jnp.where(norms < _NEAR, 2.0**-19 * size * (1 + norms), jnp.inf)
+    return voting.certain_winner(scores, error.astype(X.dtype), multiclass)
 
 
 @functools.cache
@@ -154,7 +176,7 @@ def _batch_size(total: int, most: int) -> int:
 
 
 def _in_batches(model: Model, X: Any, function: Callable, mesh: Mesh | None) -> np.ndarray:
-    """Apply `function` to padded batches of rows, a few of them at a time."""
+    """Apply `function` to padded batches of rows."""
     total, devices = X.shape[0], 1 if mesh is None else len(mesh.local_devices)
     sparse = is_scipy(X) and isinstance(model.support_vectors, SparseRows)
     if sparse and mesh is not None:
@@ -164,10 +186,13 @@ def _in_batches(model: Model, X: Any, function: Callable, mesh: Mesh | None) -> 
     size = devices * _batch_size(-(-total // devices), most)
     X = SparseRows.from_scipy(X) if sparse else X
 
-    results: list[Any] = []
-    for start in range(0, max(total, 1), size):
+    def one_batch(start: int) -> np.ndarray:
         rows = X[start : start + size]
-        results.append(function(pad_rows(rows.toarray() if is_scipy(rows) else rows, size)))
-        if len(results) > _QUEUE:
-            results[-_QUEUE] = np.asarray(results[-_QUEUE])
-    return np.concatenate([np.asarray(result) for result in results])[:total]
+        with float64():
+            return np.asarray(function(pad_rows(rows.toarray() if is_scipy(rows) else rows, size)))
+
+    starts = range(0, max(total, 1), size)
+    if len(starts) == 1 or mesh is not None:
+        return np.concatenate(list(map(one_batch, starts)))[:total]
+    with Workers() as pool:  # one batch alone leaves cores waiting for each other
+        return np.concatenate(list(pool.map(one_batch, starts)))[:total]

@@ -13,7 +13,7 @@ from jaxsvm.pytree import PyTree
 from jaxsvm.tiles import kernel_sums, tile_shape
 from jaxsvm.voting import opponents
 
-_CLASS_TILE = 128
+_CLASS_TILE = 64
 
 
 class Expansion(PyTree):

@@ -1,7 +1,6 @@
 """Solve the binary problems of a task, on the host or under a transform, and build the model."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -23,6 +22,7 @@ from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Solution
 from jaxsvm.status import ConvergenceWarning, FitInfo, FitInterrupted, Status
+from jaxsvm.threads import n_workers
 from jaxsvm.tiles import shift_concrete
 from jaxsvm.training import Options, Training
 from jaxsvm.validation import Checks
@@ -87,7 +87,7 @@ def solvers_for(training: Training, split: Split, options: Options) -> tuple[Any
     rows = split.rows(training.y)
     if rows is None:  # the problems share one cache, and take turns
         return lambda _: whole, [slice(None)] * split.n_problems, False
-    most, memory = max(map(len, rows)), options.memory_budget / min(os.cpu_count() or 1, 8)
+    most, memory = max(map(len, rows)), options.memory_budget / n_workers()
     return lambda index: whole.subset(rows[index], most, memory), rows, options.mesh is None
 
 

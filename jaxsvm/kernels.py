@@ -254,7 +254,7 @@ class RBF(DistanceKernel):
         return cls(gamma=0.5 / _as_number(sigma) ** 2)
 
     def profile(self, squared: Array) -> Array:
-        return jnp.exp(-squared)
+        return squared.__array_namespace__().exp(-squared)
 
     def rough(self) -> Kernel:
         return _RoughRBF(self.gamma) if type(self) is RBF and not self.by_differences else self

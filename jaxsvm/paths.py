@@ -20,12 +20,12 @@ from jaxsvm.solver.host import Solver
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Solution
+from jaxsvm.solver.steps import CACHE_WIDTH
+from jaxsvm.threads import n_workers
 from jaxsvm.training import Options, Training
 from jaxsvm.validation import is_scipy
 
-_WIDE = 192  # features, from which the kernel's products keep every core busy anyway
 _COPIED_NUMBERS = 1 << 23  # the largest X of which each thread may have a copy
-_SHARES = 4  # each thread's budget is this fraction of the memory
 
 
 class Outcome(NamedTuple):
@@ -53,10 +53,10 @@ def fit_paths(
     for training in trainings:
         fitting.check_problems(formulations[0], training, split)
     X = trainings[0].X
-    narrow = not is_scipy(X) and X.shape[1] < _WIDE and X.size <= _COPIED_NUMBERS
+    narrow = not is_scipy(X) and X.shape[1] < CACHE_WIDTH and X.size <= _COPIED_NUMBERS
     threads = narrow and split.strategy != "ovo" and options.mesh is None
     if threads:
-        options = dataclasses.replace(options, memory_budget=options.memory_budget / _SHARES)
+        options = dataclasses.replace(options, memory_budget=options.memory_budget / n_workers())
     # A group's solutions are all held until its last problem is solved.
     held = 8 * X.shape[0] * trainings[0].n_classes * len(formulations)
     groups = _same_kernels(trainings, 1 if threads else max(1, int(options.memory_budget // held)))

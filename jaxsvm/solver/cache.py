@@ -9,7 +9,7 @@ from jaxsvm.arrays import first_in_tiles, take
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.sparse import SparseRows
 
-_READS = 8  # rows added in one pass
+_READS = 16  # rows added in one pass
 
 
 class Cache(NamedTuple):

@@ -147,7 +147,15 @@ class Solver:
             while not (state.done or int(state.iterations) >= goal.max_steps):
                 if stop := monitor.reason_to_stop():
                     break
-                state = run(_linear_advance, X, qp, goal, state, features, pace.next(monitor.seconds_per_call()))
+                state = run(
+                    _linear_advance,
+                    X,
+                    qp,
+                    goal,
+                    state,
+                    features,
+                    pace.next(monitor.seconds_per_call()),
+                )
                 monitor.report(float(state.violation), goal.aim)
         except KeyboardInterrupt:
             monitor.interrupted, stop = True, Status.INTERRUPTED
@@ -167,7 +175,9 @@ class Solver:
         tally = Tally(*place.read(state.scalars))
         try:
             while tally.phase != Phase.DONE:
-                budget, stop = place.agree(pace.next(monitor.seconds_per_call()), monitor.reason_to_stop() or 0)
+                budget, stop = place.agree(
+                    pace.next(monitor.seconds_per_call()), monitor.reason_to_stop() or 0
+                )
                 if stop:
                     break
                 if tally.phase == Phase.CERTIFY:

@@ -1,19 +1,18 @@
 """The time limit, Ctrl-C and the progress bar of one call, over all the problems that it solves."""
 
 import math
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
 from jaxsvm.status import Status
+from jaxsvm.threads import Workers
 
 _QUIET_SECONDS = 2.0
 _SHORTEST_CALL, _LONGEST_CALL = 0.25, 1.5  # seconds
-_MOST_THREADS = 8
 _Result = TypeVar("_Result")
 
 
@@ -46,7 +45,9 @@ class Monitor:
     def seconds_per_call(self) -> float:
         """How long Ctrl-C and the bar may wait. Each compiled call pays for fresh scratch memory."""
         now = time.monotonic()
-        return max(_SHORTEST_CALL, min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL))
+        return max(
+            _SHORTEST_CALL, min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL)
+        )
 
     def report(self, gap: float, aim: float) -> None:
         """Show the KKT violation. It falls about geometrically, from 2 or so."""
@@ -65,7 +66,7 @@ class Monitor:
         """Solve independent problems, side by side if `threads`: SMO alone keeps one core busy."""
         if not threads:
             return [function(item) for item in items]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with Workers() as pool:
             items = list(items)
             futures: list[Future[_Result]] = []
             try:

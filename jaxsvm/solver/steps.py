@@ -23,12 +23,12 @@ from jaxsvm.tiles import whole_gram
 NEWTON = {Phase.ADMM: newton.admm_step, Phase.INTERIOR: newton.interior_step}
 
 # With fewer features than this, a kernel row is cheaper to compute again than to store.
-_CACHE_WIDTH = 192
+CACHE_WIDTH = 192
 
 
 def cache_slots(kernel: Kernel, X: Any, rows: int, own_rows: int, memory: float) -> int:
     """How many kernel rows to cache. A cache that would mostly miss is worse than shrinking."""
-    costly = isinstance(X, SparseRows) or X.shape[1] >= _CACHE_WIDTH
+    costly = isinstance(X, SparseRows) or X.shape[1] >= CACHE_WIDTH
     if not costly or isinstance(kernel, Lookup):
         return 0
     batch = cache.batch_size(X, rows, rows // own_rows)
