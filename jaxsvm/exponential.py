@@ -16,7 +16,7 @@ _DEGREES = {32: 6, 64: 10}  # by a float's bits: the least whose error is about 
 
 
 def decay(x: Array) -> Array:
-    """exp(-x) for x above -80, within 4 + x units in the last place. It is not to be differentiated."""
+    """exp(-x) for x above -80, within 4 + x units in the last place. Not for derivatives."""
     limits = jnp.finfo(x.dtype)
     bias, integer = limits.maxexp - 1, np.dtype(f"int{limits.bits}")
     power = x * (-1 / math.log(2))

@@ -21,7 +21,7 @@ class Workers(ThreadPoolExecutor):
         super().__init__(n_workers())
 
     def submit(self, function: Callable, /, *args: Any, **keywords: Any) -> Future:
-        device = jax.config.jax_default_device
+        device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
         def task() -> Any:
             with jax.default_device(device):

@@ -43,7 +43,7 @@ class Monitor:
         return Status.TIME_LIMIT if time.monotonic() > self._deadline else None
 
     def seconds_per_call(self) -> float:
-        """How long Ctrl-C and the bar may wait. Each compiled call pays for fresh scratch memory."""
+        """How long Ctrl-C and the bar may wait. Each call pays for fresh scratch memory."""
         now = time.monotonic()
         return max(
             _SHORTEST_CALL, min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL)
