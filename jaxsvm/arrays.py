@@ -60,6 +60,8 @@ def take(tree: Any, rows: Array) -> Any:
     def pick(array: Any) -> Any:
         if isinstance(array, SparseRows):
             return array[jnp.minimum(rows, len(array) - 1)]
+        if isinstance(array, np.ndarray) and isinstance(rows, np.ndarray):
+            return array.take(rows, axis=0, mode="clip")
         return jnp.asarray(array).at[rows].get(mode="clip", wrap_negative_indices=False)
 
     return jax.tree.map(pick, tree, is_leaf=lambda node: isinstance(node, SparseRows))
@@ -88,7 +90,11 @@ def pad_zeros(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def set_at(array: Array, index: Any, values: Any) -> Array:
-    """Set entries. An index past the end sets none."""
+    """A copy with some entries set. In compiled code, an index past the end sets none."""
+    if isinstance(array, np.ndarray):
+        array = array.copy()
+        array[index] = values
+        return array
     return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
@@ -104,6 +110,9 @@ def diagonal_of(K: Array) -> Array:
 
 def marked_first(marked: Array) -> tuple[Array, Array]:
     """Indices with the marked ones first, otherwise in order, and how many are marked."""
+    if isinstance(marked, np.ndarray):
+        first, rest = np.flatnonzero(marked), np.flatnonzero(~marked)
+        return np.concatenate([first, rest], dtype=np.int32), np.int32(len(first))
     before = jnp.cumsum(marked, dtype=jnp.int32)
     index = lax.iota(jnp.int32, len(marked))
     place = jnp.where(marked, before - 1, before[-1] + index - before)
@@ -129,6 +138,9 @@ def reduce_all(
 
     On a CPU this compiles to one kernel, where each `sum` or `max` takes about four.
     """
+    if isinstance([*sums, *maxima][0], np.ndarray):
+        over = tuple(axes) or None
+        return [values.sum(over, float) for values in sums], [values.max(over) for values in maxima]
     operands = (*(values.astype(float) for values in sums), *maxima)
     operands *= 2 if len(operands) == 1 else 1  # a single operand would be split up again
     lowest = [
@@ -153,13 +165,20 @@ def row_sums(sides: Array) -> Array:
 
 def lots(count: int, seed: Array) -> Array:
     """Repeatable numbers in [0, 1), by a multiplicative hash: `jax.random` is slow to compile."""
-    bits = (lax.iota(jnp.uint32, count) + seed.astype(jnp.uint32) * 7919) * np.uint32(2654435761)
+    index = namespace(seed).arange(count, dtype=np.uint32)
+    bits = (index + seed.astype(np.uint32) * 7919) * np.uint32(2654435761)
     bits = (bits ^ (bits >> 15)) * np.uint32(2246822519)
     return (bits >> 8).astype(jnp.float32) / 2**24
 
 
 def top(priority: Array, count: int) -> tuple[Array, Array]:
-    """The `count` highest priorities along the last axis, to float32, and their indices."""
+    """The `count` highest priorities along the last axis, and their indices.
+
+    Compiled code compares them in float32, and gives them in falling order.
+    """
+    if isinstance(priority, np.ndarray):
+        index = np.argpartition(-priority, count - 1)[..., :count].astype(np.int32)
+        return np.take_along_axis(priority, index, -1), index
     # Without float32 and the barrier, XLA may sort the whole array instead.
     values, index = lax.top_k(priority.astype(jnp.float32), count)
     return lax.optimization_barrier(values), index

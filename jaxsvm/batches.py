@@ -17,7 +17,7 @@ from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import RBF, Kernel, Linear, Precomputed
 from jaxsvm.model import Model
 from jaxsvm.precision import float64
-from jaxsvm.solver.geometry import has_float32, working_features
+from jaxsvm.solver.geometry import has_float32, has_light_features, working_features
 from jaxsvm.solver.placement import check_mesh
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
@@ -63,7 +63,8 @@ def screen(model: Model, X: Any, mesh: Mesh | None = None) -> np.ndarray:
     if X.shape[0] * len(model.dual_coef) < _SCREENING_ENTRIES or not has_float32(model.kernel):
         return np.full(X.shape[0], -1)
     classify = _compiled(_screen, mesh, multiclass=model.multiclass)
-    return _in_batches(model, X, functools.partial(classify, _expansion(model, True)), mesh)
+    size = np.sqrt(2 * (model.dual_coef**2).sum(0).max()) + np.abs(model.intercept).max()
+    return _in_batches(model, X, functools.partial(classify, (_expansion(model, True), size)), mesh)
 
 
 def _is_little_work(model: Model, X: Any) -> bool:
@@ -120,7 +121,12 @@ def _expansion(model: Model, fast: bool) -> Expansion:
 
     @float64()
     def build() -> Expansion:
-        expansion = _with_features(_remember(model, "layout", lay_out), fast)
+        raw = _remember(model, "layout", lay_out)
+        if has_light_features(model.kernel, raw.features):
+            with np.errstate(all="ignore"):
+                expansion = _with_features(raw, fast)
+        else:
+            expansion = _compiled(_with_features, None, fast=fast)(raw)
         if fast or (has_float32(model.kernel) and np.asarray(expansion.features[1]).max() < _NEAR):
             return expansion.replace(kernel=expansion.kernel.rough())
         return expansion
@@ -128,7 +134,6 @@ def _expansion(model: Model, fast: bool) -> Expansion:
     return _remember(model, f"expansion {fast}", build)
 
 
-@functools.partial(jax.jit, static_argnames="fast")
 def _with_features(raw: Expansion, fast: bool) -> Expansion:
     features: Callable[[Kernel, Any, Any], Any] = working_features if fast else _exact_features
     return raw.replace(features=features(raw.kernel, raw.features, raw.origin))
@@ -146,12 +151,12 @@ def _finished(calibration: Any, scores: Array, finish: Callable, multiclass: str
     return finish(scores, calibration, multiclass)
 
 
-def _screen(expansion: Expansion, X: Any, multiclass: str | None) -> Array:
+def _screen(shared: tuple[Expansion, Any], X: Any, multiclass: str | None) -> Array:
+    expansion, size = shared
     X, norms = working_features(expansion.kernel, X, expansion.origin)
     origin = None if expansion.origin is None else jnp.zeros(X.shape[1], X.dtype)
     coef = expansion.coef.astype(X.dtype)
     scores = expansion.replace(origin=origin, coef=coef).scores(X)
-    size = jnp.sqrt(2 * (expansion.coef**2).sum(0).max()) + jnp.abs(expansion.intercept).max()
     error = jnp.where(norms < _NEAR, 2.0**-19 * size * (1 + norms), jnp.inf)
     return voting.certain_winner(scores, error.astype(X.dtype), multiclass)
 

@@ -195,7 +195,7 @@ class DistanceKernel(Kernel):
         # Distances come from |x|² + |z|² - 2 x·z, which cancels badly far from the origin.
         if origin is not None:
             X = X - origin[None]
-        gamma = jnp.asarray(self.gamma, X.dtype)
+        gamma = namespace(self.gamma).asarray(self.gamma, X.dtype)
         if gamma.ndim == 0:
             return X, gamma * sparse.squared_norms(X)
         if isinstance(X, sparse.SparseRows):

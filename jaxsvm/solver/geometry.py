@@ -3,14 +3,17 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxsvm.arrays import add_at, first_in_tiles, take
+from jaxsvm.arrays import add_at, first_in_tiles, namespace, take
 from jaxsvm.kernels import DistanceKernel, Features, Kernel
 from jaxsvm.pytree import PyTree, static
 from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.sparse import SparseRows
 from jaxsvm.tiles import weighted_sum
+
+_LIGHT_NUMBERS = 1 << 18
 
 
 def has_float32(kernel: Kernel) -> bool:
@@ -18,12 +21,17 @@ def has_float32(kernel: Kernel) -> bool:
     return isinstance(kernel, DistanceKernel) and kernel.slope < 2 and not kernel.by_differences
 
 
+def has_light_features(kernel: Kernel, X: Any) -> bool:
+    """Whether NumPy can make the working features, and about as fast as compiled code would."""
+    return has_float32(kernel) and isinstance(X, np.ndarray) and X.size <= _LIGHT_NUMBERS
+
+
 def working_features(kernel: Kernel, X: Any, origin: Any) -> Features:
     """Features of all rows, in float32 if the kernel allows it."""
     X = X.astype(float)
     if not has_float32(kernel):
         return kernel.features(X, origin)
-    return kernel.features((X if origin is None else X - origin[None]).astype(jnp.float32), None)
+    return kernel.features((X if origin is None else X - origin[None]).astype(np.float32), None)
 
 
 class Geometry(PyTree):
@@ -65,9 +73,10 @@ class Geometry(PyTree):
 
     def magnification(self) -> Array:
         """By how much cancellation multiplies the rounding error of each row's kernel values."""
+        xp = namespace(self.working)
         if not self.in_float32:
-            return jnp.ones(self.size)
-        return 1 + self.kernel.slope * self.working[1].astype(float)  # type: ignore[attr-defined]
+            return xp.ones(self.size)
+        return 1 + self.kernel.slope * xp.asarray(self.working[1], float)  # type: ignore[attr-defined]
 
     def features(self, index: Array) -> Features:
         if not self.precise:

@@ -8,22 +8,24 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jaxsvm.arrays import bucket, take
 from jaxsvm.kernels import Kernel, Linear, Lookup
 from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows
 from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps
-from jaxsvm.solver.geometry import Geometry
+from jaxsvm.solver.geometry import Geometry, has_light_features
 from jaxsvm.solver.monitor import Monitor
-from jaxsvm.solver.placement import OneDevice, OnMesh
+from jaxsvm.solver.placement import OneDevice, OnMesh, compile_ahead
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State, Tally
 from jaxsvm.sparse import rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
+
+# Compiling the bookkeeping takes most of a second, and saves each problem several milliseconds.
+_MANY_PROBLEMS = 40
 
 
 class Solver:
@@ -110,7 +112,8 @@ class Solver:
         place = self.place
         if self._parent is None:
             given = self.kernel, self._padded, origin_of(self.X), place.counts()
-            geometry = place.run(steps.geometry_of, *given, team=place.team)
+            run = place.run_light if has_light_features(self.kernel, self.X) else place.run
+            geometry = jax.device_put(run(steps.geometry_of, *given, team=place.team))
             return geometry.replace(X=self._padded, kernel=self.kernel)
         whole, indices = self._parent[0]._geometry, self._parent[1]
         # X and the kernel pass around the compiled function, which would copy them.
@@ -169,21 +172,25 @@ class Solver:
         slots = steps.cache_slots(self.kernel, self.X, rows, place.size, self.memory)
         geometry = self._geometry.replace(slots=slots)
         problem = Problem(geometry, qp, goal, float(limit))
-        state, stored = place.run_once(planning.init, problem, *start), self._take_cache(geometry)
+        state = place.run_light(planning.init, problem, *start)
+        stored, tally = self._take_cache(geometry), Tally(*place.read(state.scalars))
         pace, size = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50)), 0
-        wait_for_compiler = place.compile_ahead(_conclude, problem, state, 0.0)
-        tally = Tally(*place.read(state.scalars))
+        by_numpy = isinstance(place, OneDevice) and monitor.problems < _MANY_PROBLEMS
+        if by_numpy:
+            batch = np.zeros(min(certify.BATCH, place.size), np.int32)
+            compiling = compile_ahead(certify.exact_scores, problem, state, batch)
+
+        def exact_scores(*args: Any) -> np.ndarray:
+            compiling.join()
+            return np.asarray(place.run(certify.exact_scores, *args))
+
         try:
             while tally.phase != Phase.DONE:
-                budget, stop = place.agree(
-                    pace.next(monitor.seconds_per_call()), monitor.reason_to_stop() or 0
-                )
+                work = pace.next(monitor.seconds_per_call())
+                work, stop = place.agree(work, monitor.reason_to_stop() or 0)
                 if stop:
                     break
-                if tally.phase == Phase.CERTIFY:
-                    wait_for_compiler()
-                    state, solution = place.run(_conclude, problem, state, budget)
-                elif tally.phase == Phase.RESTART:
+                if tally.phase == Phase.RESTART:
                     problem = problem._replace(geometry=geometry.replace(precise=True))
                     state, stored = place.run(planning.restart, state), None
                 elif tally.phase in steps.NEWTON:
@@ -191,8 +198,13 @@ class Solver:
                     if not wanted <= size <= 1.6 * wanted:  # a new size takes a second to compile
                         size = min(size for size in newton.SIZES if size >= wanted)
                     state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
+                elif by_numpy and tally.phase == Phase.PLAN:
+                    state = place.run_light(planning.plan, problem, state)
+                elif by_numpy and tally.phase == Phase.CERTIFY:
+                    state = place.run_light(certify.certify, problem, state, exact_scores)
                 else:
-                    advanced = place.run(_advance, problem, state, stored, budget, donate=(2,))
+                    given = problem, state, stored, work
+                    advanced = place.run(_advance, *given, donate=(2,), only_work=by_numpy)
                     state, stored = advanced._replace(cache=None), advanced.cache
                 tally = Tally(*place.read(state.scalars))
                 monitor.report(tally.gap, goal.aim)
@@ -201,24 +213,15 @@ class Solver:
             if isinstance(place, OnMesh) and place.mesh.is_multi_process:
                 raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        if stop:
-            wait_for_compiler()
-            solution = place.run(_conclude, problem, state, 0.0)[1]
-        return solution, stop
+        return place.run_light(certify.finish, problem, state), stop
 
 
-def _advance(problem: Problem, state: State, stored: cache.Cache | None, budget: Any) -> State:
+def _advance(
+    problem: Problem, state: State, stored: cache.Cache | None, budget: Any, only_work: bool
+) -> State:
     # The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C.
-    return steps.advance(problem, state._replace(cache=stored), budget, {Phase.PLAN: planning.plan})
-
-
-def _conclude(problem: Problem, state: State, budget: Any) -> tuple[State, Solution]:
-    """Certify until there is a verdict or `budget` is spent, and give the solution so far."""
-    is_due = functools.partial(steps.is_next, [Phase.CERTIFY], budget)
-    state = lax.while_loop(
-        is_due, functools.partial(certify.certify, problem), state.update(work=0)
-    )
-    return state, certify.finish(problem, state)
+    phases = {} if only_work else steps.BOOKKEEPING
+    return steps.advance(problem, state._replace(cache=stored), budget, phases)
 
 
 def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count: Any) -> Any:

@@ -56,14 +56,17 @@ class OneDevice:
     def run(self, function: Callable, *args: Any, donate: tuple = (), **static: Any) -> Any:
         return _jit(function, donate, **static)(*args)
 
-    def run_once(self, function: Callable, *args: Any) -> Any:
-        """Like `run`, for light work that NumPy can do as well."""
-        return function(*args)
+    def run_light(self, function: Callable, shared: Any, *args: Any, **static: Any) -> Any:
+        """Like `run`, for a few passes over the rows, which NumPy makes with nothing to compile."""
+        args = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, args)
+        with np.errstate(all="ignore"):
+            return function(shared, *args, **static)
 
-    def compile_ahead(self, function: Callable, *args: Any) -> Callable[[], None]:
-        """Compile on a core that tracing would leave idle. Returns a function that waits for it."""
-        leaves, structure = jax.tree.flatten(args)
-        return _compiling(function, structure, tuple(map(jax.typeof, leaves))).join
+
+def compile_ahead(function: Callable, *args: Any) -> threading.Thread:
+    """Start to compile for `OneDevice.run`, on a core that tracing other code would leave idle."""
+    leaves, structure = jax.tree.flatten(args)
+    return _compiling(function, structure, tuple(map(jax.typeof, leaves)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -162,10 +165,7 @@ class OnMesh:
         stacked = tuple(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args))
         return _jit_on_mesh(function, self.mesh, stacked, donate, **static)(*args)
 
-    run_once = run
-
-    def compile_ahead(self, function: Callable, *args: Any) -> Callable[[], None]:
-        return lambda: None
+    run_light = run
 
 
 @functools.cache

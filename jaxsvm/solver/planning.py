@@ -64,55 +64,54 @@ def restart(state: State) -> State:
 
 def plan(problem: Problem, state: State) -> State:
     """With all scores up to date, choose the next phase and the variables that it works on."""
+    xp = namespace(state.coef)
     geometry, qp, goal, _ = problem
     tally, residual = state.tally, qp.target - state.scores[None]
     offset, gap = offsets(qp, state.coef, residual, geometry.team)
     unit = goal.unit(offset)
-    drift = jnp.where(state.active, (state.scores - state.planned_scores)[None], 0)
-    magnification = jnp.broadcast_to(geometry.magnification(), drift.shape)
+    drift = xp.where(state.active, (state.scores - state.planned_scores)[None], 0)
+    magnification = xp.broadcast_to(geometry.magnification(), drift.shape)
     (count, total, squares, n_free), (magnification,) = geometry.team.reduce(
         [state.active, drift, drift * drift, qp.free(state.coef)], [magnification]
     )
 
     # ADMM pays once SMO spends many steps on each free variable, and as long as a factorisation.
     size = 1.15 * n_free + 64
-    patience = jnp.maximum(_PER_FREE * n_free, _PATIENCE + size**3 / 4e5)
+    patience = xp.maximum(_PER_FREE * n_free, _PATIENCE + size**3 / 4e5)
     crawls = (tally.repeats > patience) | ((tally.newtons > 0) & (gap > 1.5 * goal.aim * unit))
     newton = crawls & (tally.repeats > 0) & (tally.epoch > 0) & (size <= problem.newton_limit)
     halved = (tally.newtons == 0) | (gap < tally.best_gap / 2)
-    tries = jnp.where(halved, 0, tally.tries)
+    tries = xp.where(halved, 0, tally.tries)
     interior = newton & (tries >= _ADMM_TRIES)
 
-    failure = _failure(
-        problem, tally._replace(tries=tries), jnp.isfinite(squares) & ~jnp.isnan(gap)
-    )
-    noise = 4 * geometry.epsilon * tally.curvature * jnp.sqrt(tally.travel)
+    failure = _failure(problem, tally._replace(tries=tries), xp.isfinite(squares) & ~xp.isnan(gap))
+    noise = 4 * geometry.epsilon * tally.curvature * xp.sqrt(tally.travel)
     # Correct the scores before a costly step chases their rounding error.
     blurred = newton & (tally.refinements == 0) & (gap < 50 * noise)
     finished = (failure > 0) | (gap <= goal.aim * unit) | blurred
-    phase = jnp.where(newton, Phase.ADMM.value, Phase.WORK.value)
-    phase = jnp.where(interior, Phase.INTERIOR.value, phase)
-    phase = jnp.where(finished, Phase.CERTIFY.value, phase)
+    phase = xp.where(newton, Phase.ADMM.value, Phase.WORK.value)
+    phase = xp.where(interior, Phase.INTERIOR.value, phase)
+    phase = xp.where(finished, Phase.CERTIFY.value, phase)
     if geometry.in_float32:
         too_coarse = (
-            (~finished & (interior | (noise > 0.05 * jnp.maximum(unit, gap))))
+            (~finished & (interior | (noise > 0.05 * xp.maximum(unit, gap))))
             | (failure == Status.OVERFLOW.value)
             | (tally.refinements >= _FLOAT32_REFINEMENTS)
             | ~(magnification < _FLOAT32_MAGNIFICATION)
         )
-        phase = jnp.where(too_coarse, Phase.RESTART.value, phase)
+        phase = xp.where(too_coarse, Phase.RESTART.value, phase)
 
     # A variable stays in play if scores that move half as far as last time could free it.
-    drift = jnp.sqrt(jnp.maximum(squares / count - (total / count) ** 2, 0))
-    active = violations(qp, state.coef, residual - qp.spread(offset)) >= -jnp.fmin(gap, drift) / 2
-    active &= (lots(geometry.size, jnp.zeros(())) < jnp.exp2(tally.epoch))[None]
+    drift = xp.sqrt(xp.maximum(squares / count - (total / count) ** 2, 0))
+    active = violations(qp, state.coef, residual - qp.spread(offset)) >= -xp.fmin(gap, drift) / 2
+    active &= (lots(geometry.size, 0 * tally.epoch) < xp.exp2(tally.epoch))[None]
     active |= finished | (not geometry.shrinks)
-    listed = jnp.where(finished, row_sums(state.coef) != 0, row_sums(active))
+    listed = xp.where(finished, row_sums(state.coef) != 0, row_sums(active))
     order, n_active = marked_first(listed)
     # The more rows are set aside, the more their catching up costs, so the longer the epoch.
     share = geometry.team.sum(n_active) / (geometry.size * geometry.team.size)
-    shrink = jnp.minimum(_EPOCH_SHRINK, share / 4) if geometry.shrinks else 0
-    shrink = jnp.where(tally.epoch <= 0, _EARLY_SHRINK, shrink)
+    shrink = xp.minimum(_EPOCH_SHRINK, share / 4) if geometry.shrinks else 0
+    shrink = xp.where(tally.epoch <= 0, _EARLY_SHRINK, shrink)
     return state.update(
         planned_scores=state.scores,
         active=active,
@@ -123,21 +122,22 @@ def plan(problem: Problem, state: State) -> State:
         failure=failure,
         epoch=tally.epoch + 1,
         gap=gap,
-        epoch_gap=jnp.maximum(0.9 * goal.aim * unit, shrink * gap),
+        epoch_gap=xp.maximum(0.9 * goal.aim * unit, shrink * gap),
         repeats=0,
-        patience=jnp.where(tally.newtons > 0, 4 * size, patience),
+        patience=xp.where(tally.newtons > 0, 4 * size, patience),
         tries=tries,
-        best_gap=jnp.where(halved, gap, tally.best_gap),
+        best_gap=xp.where(halved, gap, tally.best_gap),
         newton_size=size + 128 * tries,
-        noise=jnp.maximum(tally.noise, noise),
+        noise=xp.maximum(tally.noise, noise),
     )
 
 
 def _failure(problem: Problem, tally: Tally, finite: Array) -> Array:
+    xp = namespace(finite)
     stalled = (tally.tries >= _NEWTON_TRIES) | (tally.refinements >= _REFINEMENTS)
     stalled |= tally.epoch >= _EPOCHS
-    failure = jnp.where(stalled, Status.STALLED.value, 0)
+    failure = xp.where(stalled, Status.STALLED.value, 0)
     exhausted = tally.steps >= problem.goal.max_steps
-    failure = jnp.where(exhausted, Status.ITERATION_LIMIT.value, failure)
-    failure = jnp.where(finite, failure, Status.OVERFLOW.value)
-    return jnp.where(tally.failure > 0, tally.failure, failure)
+    failure = xp.where(exhausted, Status.ITERATION_LIMIT.value, failure)
+    failure = xp.where(finite, failure, Status.OVERFLOW.value)
+    return xp.where(tally.failure > 0, tally.failure, failure)

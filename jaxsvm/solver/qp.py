@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm.arrays import namespace, reduce_all
@@ -43,7 +44,10 @@ class QP(NamedTuple):
     def spread(self, values: Any) -> Any:
         """Give each variable its group's value, from the last axis of `values`."""
         first, last = values[..., :1, None], values[..., -1:, None]
-        return namespace(self, values).where(self.group == 0, first, last)
+        xp = namespace(self.group, values)
+        if len(self.total) == 1:
+            return xp.broadcast_to(first, (*values.shape[:-1], *self.group.shape))
+        return xp.where(self.group == 0, first, last)
 
     def free(self, coef: Array) -> Array:
         """A mask of the variables that lie strictly between their bounds."""
@@ -51,19 +55,21 @@ class QP(NamedTuple):
 
 
 def interval_ends(
-    qp: QP, coef: Array, residual: Array, doubt: Any = 0.0, among: Any = True
+    qp: QP, coef: Array, residual: Array, doubt: Any = 0.0, among: Any = None
 ) -> list[Array]:
     """Arrays whose maxima are each group's `least` offset, then minus each one's `greatest`."""
+    xp = namespace(coef)
+    members = qp.members if among is None else qp.members & among
     sides = (coef < qp.upper, residual + doubt), (coef > qp.lower, doubt - residual)
     return [
-        jnp.where(member & among & can_move, value, -jnp.inf)
+        xp.where(member & can_move, value, -np.inf)
         for can_move, value in sides
-        for member in qp.members
+        for member in members
     ]
 
 
 def offset_interval(
-    qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0, among: Any = True
+    qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0, among: Any = None
 ) -> tuple[Array, Array]:
     """For each group, the least and the greatest offset that the KKT conditions allow.
 
@@ -77,14 +83,15 @@ def offset_interval(
 
 def halves(scalars: Sequence[Array]) -> tuple[Array, Array]:
     """Two quantities, each with an entry for each group, from all those entries in order."""
-    middle = len(scalars) // 2
-    return jnp.stack(scalars[:middle]), jnp.stack(scalars[middle:])
+    xp, middle = namespace(scalars), len(scalars) // 2
+    return xp.array(scalars[:middle]), xp.array(scalars[middle:])
 
 
 def midpoint(least: Array, greatest: Array) -> Array:
     """The middle of each interval, or its one finite end."""
-    low, high = jnp.isfinite(least), jnp.isfinite(greatest)
-    return (jnp.where(low, least, 0) + jnp.where(high, greatest, 0)) / jnp.where(low & high, 2, 1)
+    xp = namespace(least)
+    low, high = xp.isfinite(least), xp.isfinite(greatest)
+    return (xp.where(low, least, 0) + xp.where(high, greatest, 0)) / xp.where(low & high, 2, 1)
 
 
 def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Array, Array]:
@@ -92,18 +99,20 @@ def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Ar
 
     Only free variables fix an offset. With none, it is the midpoint of its interval.
     """
+    xp = namespace(coef)
     free = [member & qp.free(coef) for member in qp.members]
-    terms = free + [jnp.where(mask, residual, 0) for mask in free]
+    terms = free + [xp.where(mask, residual, 0) for mask in free]
     sums, ends = team.reduce(terms, interval_ends(qp, coef, residual))
     (count, total), (least, greatest) = halves(sums), halves(ends)
-    mean, greatest = total / jnp.maximum(count, 1), -greatest
-    return jnp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
+    mean, greatest = total / xp.maximum(count, 1), -greatest
+    return xp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
 
 
 def violations(qp: QP, coef: Array, excess: Array) -> Array:
     """How much each variable wants to move, given residual - offset. Negative if it is held."""
-    rise = jnp.where(coef < qp.upper, excess, -jnp.inf)
-    return jnp.maximum(rise, jnp.where(coef > qp.lower, -excess, -jnp.inf))
+    xp = namespace(coef)
+    rise = xp.where(coef < qp.upper, excess, -np.inf)
+    return xp.maximum(rise, xp.where(coef > qp.lower, -excess, -np.inf))
 
 
 def feasible_point(qp: QP, guess: Any) -> Any:

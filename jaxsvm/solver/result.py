@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
+from jaxsvm.arrays import namespace
 from jaxsvm.solver.qp import QP, offset_interval, offsets
 from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.status import FitInfo, Status
@@ -28,8 +28,9 @@ class Goal(NamedTuple):
 
     def unit(self, offset: Array) -> Array:
         """The size of score against which the tolerances are measured."""
-        margin = jnp.clip((offset[-1] - offset[0]) / 2, _LEAST_MARGIN, 1)
-        return jnp.where(self.per_margin, margin, 1.0)
+        xp = namespace(self, offset)
+        margin = xp.clip((offset[-1] - offset[0]) / 2, _LEAST_MARGIN, 1)
+        return xp.where(self.per_margin, margin, 1.0)
 
 
 class Solution(NamedTuple):
@@ -62,25 +63,26 @@ def summarise(
     team: Team = SOLO,
 ) -> Solution:
     """Judge `coef`, whose `scores` may each be off by `doubt`. If it fails, report `failure`."""
+    xp = namespace(coef)
     residual = qp.target - scores[None]
     offset, violation = offsets(qp, coef, residual, team)
     least, greatest = offset_interval(qp, coef, residual, team, doubt)
     excess = residual - qp.spread(offset)
-    room = jnp.where(excess > 0, qp.upper, qp.lower) - coef
+    room = xp.where(excess > 0, qp.upper, qp.lower) - coef
     terms = [
         coef * (qp.target - scores[None] / 2),
-        jnp.where(jnp.isinf(room), -coef, room) * excess,
-        jnp.where(qp.free(coef), coef * coef, 0),
+        xp.where(xp.isinf(room), -coef, room) * excess,
+        xp.where(qp.free(coef), coef * coef, 0),
     ]
     objective, duality_gap, free_squares = team.reduce(terms)[0]
 
     unit = goal.unit(offset)
-    code = jnp.where((least - greatest).max() <= ALLOWANCE * goal.tol * unit, 0, failure)
+    code = xp.where((least - greatest).max() <= ALLOWANCE * goal.tol * unit, 0, failure)
     no_margin = (unit <= _LEAST_MARGIN) & ((code == 0) | (code == Status.STALLED.value))
-    code = jnp.where(no_margin, Status.NO_MARGIN.value, code)
-    code = jnp.where(jnp.isfinite(objective + curvature), code, Status.OVERFLOW.value)
+    code = xp.where(no_margin, Status.NO_MARGIN.value, code)
+    code = xp.where(xp.isfinite(objective + curvature), code, Status.OVERFLOW.value)
     info = FitInfo(
-        code.astype(float), steps.astype(float), objective, jnp.maximum(violation, 0), duality_gap
+        code.astype(float), steps.astype(float), objective, xp.maximum(violation, 0), duality_gap
     )
-    safe_offset = jnp.where(jnp.isfinite(least), jnp.maximum(least, offset), offset)
-    return Solution(coef, offset, safe_offset, scores, curvature * jnp.sqrt(free_squares), info)
+    safe_offset = xp.where(xp.isfinite(least), xp.maximum(least, offset), offset)
+    return Solution(coef, offset, safe_offset, scores, curvature * xp.sqrt(free_squares), info)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvm.arrays import add_at, set_at, take
+from jaxsvm.arrays import add_at, namespace, set_at, take
 from jaxsvm.solver.cache import Cache
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.qp import QP
@@ -78,14 +78,14 @@ class State(NamedTuple):
 
     @property
     def tally(self) -> Tally:
-        return Tally(*jnp.unstack(self.scalars))
+        return Tally(*self.scalars)
 
     def update(self, **changes: Any) -> "State":
         """A copy with fields of the state or of its tally changed."""
-        scalars, index = self.scalars, np.arange(len(Tally._fields))
+        xp, scalars, index = namespace(self.scalars), self.scalars, np.arange(len(Tally._fields))
         for place, name in enumerate(Tally._fields):
             if name in changes:  # XLA would not fuse so long a concatenation
-                scalars = jnp.where(index == place, changes.pop(name), scalars)
+                scalars = xp.where(index == place, changes.pop(name), scalars)
         return self._replace(scalars=scalars, **changes)
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvm.arrays import namespace
 from jaxsvm.kernels import Kernel, Lookup
-from jaxsvm.solver import cache, decomposition, linear, newton, small
+from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
 from jaxsvm.solver.geometry import Geometry, has_float32, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
@@ -20,6 +21,7 @@ from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import whole_gram
 
+BOOKKEEPING: dict[Phase, Callable] = {Phase.PLAN: planning.plan, Phase.CERTIFY: certify.certify}
 NEWTON = {Phase.ADMM: newton.admm_step, Phase.INTERIOR: newton.interior_step}
 
 # With fewer features than this, a kernel row is cheaper to compute again than to store.
@@ -46,11 +48,12 @@ def newton_limit(memory: float) -> int:
 def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SOLO) -> Geometry:
     """The geometry of all rows, less X and the kernel, which a compiled function would copy."""
     origin = None if origin is None else origin.astype(float)
-    rows, working = lax.iota(jnp.int32, len(X)), working_features(kernel, X, origin)
+    rows = namespace(X).arange(len(X), dtype=np.int32)
+    working = working_features(kernel, X, origin)
     return Geometry(None, None, origin, rows, count, working, team)  # type: ignore[arg-type]
 
 
-def is_next(phases: list[Phase], budget: Any, state: State) -> Array:
+def _is_next(phases: list[Phase], budget: Any, state: State) -> Array:
     """Whether the next step is of one of these phases, and the work so far is within `budget`."""
     tally = state.tally
     matches = (tally.phase == phase.value for phase in phases)
@@ -61,16 +64,21 @@ def advance(problem: Problem, state: State, budget: Any, phases: dict[Phase, Cal
     """Work, and take steps of the other `phases`, until `budget` is spent or none is due."""
     work, *others = (functools.partial(f, problem) for f in (decomposition.work, *phases.values()))
 
+    def keep_working(state: State) -> State:
+        return lax.while_loop(functools.partial(_is_next, [Phase.WORK], budget), work, state)
+
     def work_then_other(state: State) -> State:
         # A loop of its own, and no cache in the switch: XLA then updates the cache in place.
-        state = lax.while_loop(functools.partial(is_next, [Phase.WORK], budget), work, state)
+        state = keep_working(state)
         due = sum(
-            np.int32(k) * is_next([phase], budget, state) for k, phase in enumerate(phases, 1)
+            np.int32(k) * _is_next([phase], budget, state) for k, phase in enumerate(phases, 1)
         )
         after = lax.switch(due, [lambda state: state, *others], state._replace(cache=None))
         return after._replace(cache=state.cache)
 
-    goes_on = functools.partial(is_next, [Phase.WORK, *phases], budget)
+    if not phases:
+        return keep_working(state.update(work=0))
+    goes_on = functools.partial(_is_next, [Phase.WORK, *phases], budget)
     return lax.while_loop(goes_on, work_then_other, state.update(work=0))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -76,8 +75,9 @@ def _solve_large(
     state = planning.init(problem, start, jnp.zeros(rows), jnp.zeros(rows), warm)
     state = state._replace(cache=cache.empty(geometry))
 
-    phases: dict[Phase, Callable] = {Phase.PLAN: planning.plan, Phase.CERTIFY: certify.certify}
-    phases |= {phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()}
+    phases = steps.BOOKKEEPING | {
+        phase: functools.partial(step, size=limit) for phase, step in steps.NEWTON.items()
+    }
     if geometry.in_float32:
         fast = phases.copy()
         del fast[Phase.INTERIOR]
