@@ -45,7 +45,7 @@ class Split(NamedTuple):
     def column(self, index: Any, y: Any) -> Any:
         """For rows of one problem, the column of `Model.dual_coef` that holds it."""
         if self.strategy != "ovo":
-            return index + 0 * y.astype(int)
+            return index + np.zeros(len(y), int)
         xp = namespace(index, y)
         first, second = xp.asarray(self.first)[index], xp.asarray(self.second)[index]
         return xp.where(y == first, second - 1, first)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxsvm import batches, sparse, voting
-from jaxsvm.arrays import is_traced, namespace, take, to_ambient, under_transform
+from jaxsvm.arrays import is_traced, take, to_ambient, under_transform
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Linear, Precomputed
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
@@ -53,10 +53,9 @@ def predict(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """
     if _checked(model).task in REGRESSORS:
         return decision_function(model, X, mesh=mesh)
-    if model.task not in CLASSIFIERS:
-        scores = decision_function(model, X, mesh=mesh)
-        return _unless_failed(model, namespace(scores).where(scores >= 0, 1, -1)[()])
     index, classes = _apply(model, X, mesh, _class_index), model.classes
+    if model.task not in CLASSIFIERS:
+        return _unless_failed(model, 2 * index - 1)
     if not is_traced(index):
         return np.asarray(classes)[index]
     if classes.dtype.kind not in "biuf":
@@ -89,7 +88,9 @@ def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
         if model.calibration is not None:
             return _evaluate(model, X, traced, mesh, voting.probabilities).argmax(1)
         scores = _evaluate(model, X, traced, mesh, _votes if model.multiclass == "ovo" else None)
-        return scores.argmax(1) if model.multiclass else (scores > 0).astype(int)
+        if model.multiclass:
+            return scores.argmax(1)
+        return (scores > 0 if model.task in CLASSIFIERS else scores >= 0).astype(int)
 
     if traced or model.calibration is not None:
         return exactly(X)

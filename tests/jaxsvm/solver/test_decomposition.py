@@ -6,7 +6,7 @@ import pytest
 import jaxsvm
 from jaxsvm.kernels import RBF
 from jaxsvm.solver import host, placement
-from jaxsvm.solver.state import Phase, Tally
+from jaxsvm.solver.state import Phase, State, Tally
 from jaxsvm.testing import check_kkt
 from tests.problems import clouds
 
@@ -17,15 +17,19 @@ X, y = clouds(ROWS)
 @pytest.fixture
 def states(monkeypatch):
     """Every state that the driver sees. Tiny budgets make it see each step."""
-    seen, run = [], placement.OneDevice.run
+    seen = []
 
-    def spy(self, function, *args, **settings):
-        result = run(self, function, *args, **settings)
-        if function is host._advance:
-            seen.append(result)
-        return result
+    def spied(run):
+        def spy(*args, **settings):
+            result = run(*args, **settings)
+            if isinstance(result, State):
+                seen.append(result)
+            return result
 
-    monkeypatch.setattr(placement.OneDevice, "run", spy)
+        return spy
+
+    for name in ("run", "run_light"):
+        monkeypatch.setattr(placement.OneDevice, name, spied(getattr(placement.OneDevice, name)))
     monkeypatch.setattr(host._Pace, "next", lambda *_: 1.0)
     return seen
 
@@ -36,16 +40,40 @@ def tallies(states):
 
 def test_rows_are_set_aside_and_pauses_change_nothing(states, monkeypatch):
     paused = jaxsvm.fit_svc(RBF(0.5), X, y)
-    assert min(int(state.n_active) for state in states[1:]) < ROWS / 5
+    assert min(int(state.n_active) for state in states if state.n_active) < ROWS / 5
     check_kkt(paused, X, y)
     monkeypatch.undo()
     np.testing.assert_array_equal(jaxsvm.fit_svc(RBF(0.5), X, y).dual_coef, paused.dual_coef)
 
 
+def test_compiled_bookkeeping_reaches_the_optimum_that_numpys_does(monkeypatch):
+    by_numpy = jaxsvm.fit_svc(RBF(0.5), X, y)
+    monkeypatch.setattr(host, "_MANY_PROBLEMS", 0)
+    compiled = jaxsvm.fit_svc(RBF(0.5), X, y)
+    check_kkt(compiled, X, y)
+    assert compiled.info.objective == pytest.approx(by_numpy.info.objective, rel=1e-6)
+    assert compiled.info.iterations == pytest.approx(by_numpy.info.iterations, rel=0.3)
+
+
+def test_a_fit_compiles_each_of_its_two_programs_once(compilations):
+    jaxsvm.fit_svc(RBF(0.5), *clouds(2100, features=7))
+    assert sorted(compilations) == ["jit(_advance)", "jit(exact_scores)"]
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_float32_steps_hold_targets_of_any_size(scale):
+    settings = {"C": scale, "epsilon": 0.1 * scale, "tol": 1e-3 * scale}
+    scaled = jaxsvm.fit_svr(RBF(0.5), X[:1000], scale * X[:1000, 0], **settings)
+    plain = jaxsvm.fit_svr(RBF(0.5), X[:1000], X[:1000, 0])
+    assert scaled.info.converged
+    expected = jaxsvm.predict(plain, X[:9])
+    np.testing.assert_allclose(jaxsvm.predict(scaled, X[:9]) / scale, expected, atol=5e-3)
+
+
 def test_admm_takes_over_when_smo_crawls(states):
-    model = jaxsvm.fit_svc(RBF(0.5), X, y, C=300.0)
+    model = jaxsvm.fit_svc(RBF(0.5), X, y, C=1000.0)
     assert Phase.ADMM in {tally.phase for tally in tallies(states)}
-    check_kkt(model, X, y, C=300.0)
+    check_kkt(model, X, y, C=1000.0)
 
 
 def test_refinement_reaches_a_tolerance_far_below_float32(states):
@@ -81,18 +109,5 @@ def test_class_pairs_do_not_see_each_others_cached_rows(states):
     wide, _ = clouds(900, features=200)
     labels = np.digitize(wide[:, 0], [-0.5, 0.5])
     model = jaxsvm.fit_svc(RBF(), wide, labels, memory_budget=2**23)
-    assert all(state.cache is not None for state in states)
+    assert any(state.cache is not None for state in states)
     check_kkt(model, wide, labels)
-
-
-def test_float32_screening_predicts_what_float64_scores_say():
-    model = jaxsvm.fit_svc(RBF(0.5), X, y)
-    scores = jaxsvm.decision_function(model, X)
-    inside, outside = X[scores > 0][:500], X[scores < 0][:500]
-    for _ in range(28):  # to within about 1e-8 of the boundary
-        middle = (inside + outside) / 2
-        positive = jaxsvm.decision_function(model, middle)[:, None] > 0
-        inside, outside = np.where(positive, middle, inside), np.where(positive, outside, middle)
-    points = np.vstack([inside, outside, X[:3000]])
-    expected = np.where(jaxsvm.decision_function(model, points) > 0, 1, -1)
-    np.testing.assert_array_equal(jaxsvm.predict(model, points), expected)

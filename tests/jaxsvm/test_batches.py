@@ -1,0 +1,56 @@
+"""Concrete scoring takes a route by the size of the work. All routes give one answer."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxsvm
+from jaxsvm.kernels import RBF
+from jaxsvm.threads import Workers
+from tests.problems import clouds
+
+X, y = clouds(5000)
+
+
+def test_float32_screening_predicts_what_float64_scores_say():
+    model = jaxsvm.fit_svc(RBF(0.5), X, y)
+    scores = jaxsvm.decision_function(model, X)
+    inside, outside = X[scores > 0][:500], X[scores < 0][:500]
+    for _ in range(28):  # to within about 1e-8 of the boundary
+        middle = (inside + outside) / 2
+        positive = jaxsvm.decision_function(model, middle)[:, None] > 0
+        inside, outside = np.where(positive, middle, inside), np.where(positive, outside, middle)
+    points = np.vstack([inside, outside, X[:3000]])
+    expected = np.where(jaxsvm.decision_function(model, points) > 0, 1, -1)
+    np.testing.assert_array_equal(jaxsvm.predict(model, points), expected)
+
+
+def test_screening_leaves_rows_far_from_the_centre_to_float64():
+    rows = X + np.where(np.arange(len(X)) % 3, 0, 11000.0)[:, None]
+    model = jaxsvm.Model.from_dual(RBF(0.5), rows[:1000], 1.0 * y[:1000], 0.0)
+    expected = np.where(jaxsvm.decision_function(model, rows) > 0, 1, -1)
+    np.testing.assert_array_equal(jaxsvm.predict(model, rows), expected)
+
+
+def test_screening_finds_the_inliers_that_float64_scores_do():
+    model = jaxsvm.fit_one_class(RBF(0.5), X[:1000])
+    expected = np.where(jaxsvm.decision_function(model, X) >= 0, 1, -1)
+    np.testing.assert_array_equal(jaxsvm.predict(model, X), expected)
+
+
+@pytest.mark.parametrize("multiclass", [None, "ovo", "ovr"])
+@pytest.mark.parametrize("gamma", [0.5, [0.2, 0.0, 2.0]])
+def test_a_few_rows_compile_nothing_and_score_as_in_a_batch(multiclass, gamma, compilations):
+    rows = X.astype(np.float32)
+    labels = np.digitize(X[:200, 0], [-0.5, 0.5]) if multiclass else y[:200]
+    model = jaxsvm.fit_svc(RBF(gamma), rows[:200], labels, multiclass=multiclass or "ovo")
+    compilations.clear()
+    few = jaxsvm.binary_scores(model, rows[:5])
+    assert not compilations
+    np.testing.assert_allclose(few, jaxsvm.binary_scores(model, rows)[:5], rtol=0, atol=1e-12)
+
+
+def test_workers_use_the_callers_default_device():
+    device = jax.devices("cpu")[-1]
+    with jax.default_device(device), Workers() as pool:
+        assert pool.submit(lambda: jax.config.jax_default_device).result() is device
