@@ -112,8 +112,10 @@ class Solver:
         place = self.place
         if self._parent is None:
             given = self.kernel, self._padded, origin_of(self.X), place.counts()
-            run = place.run_light if has_light_features(self.kernel, self.X) else place.run
-            geometry = jax.device_put(run(steps.geometry_of, *given, team=place.team))
+            if isinstance(place, OneDevice) and has_light_features(self.kernel, self.X):
+                geometry = jax.device_put(place.run_light(steps.geometry_of, *given))
+            else:
+                geometry = place.run(steps.geometry_of, *given, team=place.team)
             return geometry.replace(X=self._padded, kernel=self.kernel)
         whole, indices = self._parent[0]._geometry, self._parent[1]
         # X and the kernel pass around the compiled function, which would copy them.
@@ -192,11 +194,9 @@ class Solver:
                     break
                 if tally.phase == Phase.RESTART:
                     problem = problem._replace(geometry=geometry.replace(precise=True))
-                    state, stored = place.run(planning.restart, state), None
+                    state, stored = place.run(planning.restart, problem, state), None
                 elif tally.phase in steps.NEWTON:
-                    wanted = min(tally.newton_size, limit, qp.target.size)
-                    if not wanted <= size <= 1.6 * wanted:  # a new size takes a second to compile
-                        size = min(size for size in newton.SIZES if size >= wanted)
+                    size = newton.block_size(min(tally.newton_size, limit, qp.target.size), size)
                     state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
                 elif by_numpy and tally.phase == Phase.PLAN:
                     state = place.run_light(planning.plan, problem, state)

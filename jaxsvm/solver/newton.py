@@ -19,6 +19,13 @@ _PANEL, _STAGES = 64, 3
 _dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
+def block_size(wanted: float, last: int) -> int:
+    """A new size takes a second to compile, so the last one stays unless it is far too large."""
+    if wanted <= last <= max(1.6 * wanted, 1024):
+        return last
+    return min(size for size in SIZES if size >= wanted)
+
+
 def admm_step(problem: Problem, state: State, size: int) -> State:
     """ADMM (Boyd and others 2011): one factorisation, then cheap steps that sort out the bounds.
 

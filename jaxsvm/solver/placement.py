@@ -56,11 +56,11 @@ class OneDevice:
     def run(self, function: Callable, *args: Any, donate: tuple = (), **static: Any) -> Any:
         return _jit(function, donate, **static)(*args)
 
-    def run_light(self, function: Callable, shared: Any, *args: Any, **static: Any) -> Any:
+    def run_light(self, function: Callable, shared: Any, *args: Any) -> Any:
         """Like `run`, for a few passes over the rows, which NumPy makes with nothing to compile."""
         args = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, args)
         with np.errstate(all="ignore"):
-            return function(shared, *args, **static)
+            return function(shared, *args)
 
 
 def compile_ahead(function: Callable, *args: Any) -> threading.Thread:

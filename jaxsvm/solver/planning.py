@@ -48,11 +48,19 @@ def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) 
     )
 
 
-def restart(state: State) -> State:
-    """Forget the float32 scores, so that they are computed again in float64."""
+def restart(problem: Problem, state: State) -> State:
+    """Forget the float32 scores, so that they are computed again in float64.
+
+    Coefficients that ran away, along a direction that only float32 sees as flat, go back to 0.
+    """
+    size = problem.geometry.team.reduce(maxima=[jnp.abs(state.coef)])[1][0]
+    kept = (2.0**-42 * size < problem.goal.aim) | problem.qp.total.any()
     return state.update(
+        coef=jnp.where(kept, state.coef, 0),
         scores=jnp.zeros_like(state.scores),
-        pending=row_sums(state.coef),
+        planned_scores=jnp.zeros_like(state.scores),
+        pending=jnp.where(kept, row_sums(state.coef), 0),
+        travel=jnp.where(kept, state.tally.travel, 0),
         n_active=jnp.int32(0),
         phase=Phase.WORK.value,
         epoch_gap=jnp.inf,
@@ -85,6 +93,8 @@ def plan(problem: Problem, state: State) -> State:
     interior = newton & (tries >= _ADMM_TRIES)
 
     failure = _failure(problem, tally._replace(tries=tries), xp.isfinite(squares) & ~xp.isnan(gap))
+    if not geometry.in_float32:
+        failure = xp.where(_diverged(problem, state), Status.NOT_SEPARABLE.value, failure)
     noise = 4 * geometry.epsilon * tally.curvature * xp.sqrt(tally.travel)
     # Correct the scores before a costly step chases their rounding error.
     blurred = newton & (tally.refinements == 0) & (gap < 50 * noise)
@@ -130,6 +140,18 @@ def plan(problem: Problem, state: State) -> State:
         newton_size=size + 128 * tries,
         noise=xp.maximum(tally.noise, noise),
     )
+
+
+def _diverged(problem: Problem, state: State) -> Array:
+    """Whether unbounded coefficients would gain from growing, though their rounding error already
+    rivals the targets. The interior-point method takes the same as proof that no margin exists.
+    """
+    xp, qp = namespace(state.coef), problem.qp
+    (gain,), (size, target) = problem.geometry.team.reduce(
+        [state.coef * (qp.target / 2 - state.scores[None])],
+        [xp.where(xp.isinf(qp.upper - qp.lower), abs(state.coef), 0), abs(qp.target)],
+    )
+    return (gain > 0) & (2.0**-52 * size * state.tally.curvature > 0.01 * target)
 
 
 def _failure(problem: Problem, tally: Tally, finite: Array) -> Array:

@@ -82,9 +82,8 @@ def _solve_large(
         fast = phases.copy()
         del fast[Phase.INTERIOR]
         state = steps.advance(problem, state, math.inf, fast)._replace(cache=None)
-        state = lax.cond(
-            state.tally.phase == Phase.DONE.value, lambda s: s, planning.restart, state
-        )
+        restart = functools.partial(planning.restart, problem)
+        state = lax.cond(state.tally.phase == Phase.DONE.value, lambda s: s, restart, state)
         phases[Phase.ADMM] = _skip_to_interior
         last = problem._replace(geometry=geometry.replace(precise=True))
     else:

@@ -10,7 +10,7 @@ import pytest
 
 import jaxsvm
 from jaxsvm.cli import cache
-from jaxsvm.kernels import RBF, Linear
+from jaxsvm.kernels import Linear, Matern32
 from jaxsvm.labels import Labels
 from tests.problems import clouds
 
@@ -48,7 +48,7 @@ def test_help_imports_neither_jax_nor_numpy(folder):
 
 
 def test_the_second_run_compiles_nothing(folder):
-    save_model_and_data(RBF(1.0))
+    save_model_and_data(Matern32(1.0))  # one row of an RBF model would compile nothing anyway
     uncached = start("predict m data.csv --no-cache")
     assert uncached.returncode == 0 and not folder.exists()
     first, second = (

@@ -71,9 +71,9 @@ def test_float32_steps_hold_targets_of_any_size(scale):
 
 
 def test_admm_takes_over_when_smo_crawls(states):
-    model = jaxsvm.fit_svc(RBF(0.5), X, y, C=1000.0)
+    model = jaxsvm.fit_svc(RBF(0.5), X, y, C=300.0)
     assert Phase.ADMM in {tally.phase for tally in tallies(states)}
-    check_kkt(model, X, y, C=1000.0)
+    check_kkt(model, X, y, C=300.0)
 
 
 def test_refinement_reaches_a_tolerance_far_below_float32(states):
@@ -87,6 +87,16 @@ def test_a_distant_row_makes_the_solver_give_up_float32(states):
     model = jaxsvm.fit_svc(RBF(0.5), far, y)
     assert Phase.RESTART in {tally.phase for tally in tallies(states)}
     check_kkt(model, far, y)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hard_margin_between_rows_that_float32_cannot_tell_apart(seed):
+    near, labels = clouds(ROWS, seed, distance=5)
+    near[1] = near[0] + 1e-4
+    check_kkt(jaxsvm.fit_svc(RBF(0.5), near, labels, C=np.inf), near, labels, C=np.inf)
+    near[1] = near[0]
+    with pytest.raises(ValueError, match="cannot separate"):
+        jaxsvm.fit_svc(RBF(0.5), near, labels, C=np.inf)
 
 
 def test_repeated_rows_whose_rounding_errors_add_up():
