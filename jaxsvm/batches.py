@@ -26,7 +26,7 @@ from jaxsvm.tiles import origin_of
 from jaxsvm.validation import is_scipy
 
 _BATCH_NUMBERS = 1 << 23
-_NEAR = 1e4  # a squared distance from the origin that costs float64 no digits that matter
+_NEAR = 1e4  # the squared distance from the origin beyond which cancellation matters
 _NUMPY_NUMBERS = 1 << 18
 _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
@@ -82,10 +82,9 @@ def _by_numpy(model: Model, X: np.ndarray) -> np.ndarray:
 
     columns, coef = _remember(model, "transposed", transposed)
     kernel: Any = model.kernel
+    gamma = np.full(len(columns), kernel.gamma, float)
     with np.errstate(all="ignore"):  # `einsum`, because a BLAS call would leave threads spinning
-        squared = np.einsum(
-            "ikj,k->ij", (X[:, :, None] - columns) ** 2, np.full(len(columns), kernel.gamma, float)
-        )
+        squared = np.einsum("ikj,k->ij", (X[:, :, None] - columns) ** 2, gamma)
         return np.einsum("ij,...j->i...", kernel.profile(squared), coef) + model.intercept
 
 

@@ -32,7 +32,7 @@ class Expansion(PyTree):
     def scores(self, X: Any) -> Array:
         """The scores of every binary problem."""
         height, width = tile_shape(X, len(self.coef), self.origin is None)
-        if self.count is not None and height > 512:  # half of the last tile is padding
+        if self.count is not None and height > 512:  # narrow tiles end nearer to `count`
             width = min(width, 1 << max(7, len(self.coef).bit_length() - 5))
         segments = None
         if self.tile_class is not None:

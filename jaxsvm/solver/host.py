@@ -3,7 +3,7 @@
 import copy
 import functools
 import threading
-import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows
 from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps
 from jaxsvm.solver.geometry import Geometry, has_light_features
-from jaxsvm.solver.monitor import Monitor
+from jaxsvm.solver.monitor import Monitor, Pace
 from jaxsvm.solver.placement import OneDevice, OnMesh, compile_ahead
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
@@ -147,20 +147,14 @@ class Solver:
         run, X, qp = self.place.run, self._padded, jax.device_put(qp)
         state, stop = run(linear.init, X, qp), None
         features, state = state.features, state._replace(features=None)
-        pace = _Pace(2e9 / (len(X) * (min(X.shape[1], 500) ** 2 + 1e3)))
+        pace = Pace(monitor, 2e9 / (len(X) * (min(X.shape[1], 500) ** 2 + 1e3)))
         try:
             while not (state.done or int(state.iterations) >= goal.max_steps):
                 if stop := monitor.reason_to_stop():
                     break
-                state = run(
-                    _linear_advance,
-                    X,
-                    qp,
-                    goal,
-                    state,
-                    features,
-                    pace.next(monitor.seconds_per_call()),
-                )
+                before = int(state.iterations)
+                state = run(_linear_advance, X, qp, goal, state, features, pace.begin())
+                pace.end(int(state.iterations) - before)
                 monitor.report(float(state.violation), goal.aim)
         except KeyboardInterrupt:
             monitor.interrupted, stop = True, Status.INTERRUPTED
@@ -176,20 +170,12 @@ class Solver:
         problem = Problem(geometry, qp, goal, float(limit))
         state = place.run_light(planning.init, problem, *start)
         stored, tally = self._take_cache(geometry), Tally(*place.read(state.scalars))
-        pace, size = _Pace(4e8 / (1 + min(self.X.shape[1], 2000) / 50)), 0
-        by_numpy = isinstance(place, OneDevice) and monitor.problems < _MANY_PROBLEMS
-        if by_numpy:
-            batch = np.zeros(min(certify.BATCH, place.size), np.int32)
-            compiling = compile_ahead(certify.exact_scores, problem, state, batch)
-
-        def exact_scores(*args: Any) -> np.ndarray:
-            compiling.join()
-            return np.asarray(place.run(certify.exact_scores, *args))
-
+        pace, size = Pace(monitor, 4e8 / (1 + min(self.X.shape[1], 2000) / 50)), 0
         try:
+            few = isinstance(place, OneDevice) and monitor.problems < _MANY_PROBLEMS
+            by_numpy = self._numpy_steps(problem, state) if few else {}
             while tally.phase != Phase.DONE:
-                work = pace.next(monitor.seconds_per_call())
-                work, stop = place.agree(work, monitor.reason_to_stop() or 0)
+                work, stop = place.agree(pace.begin(), monitor.reason_to_stop() or 0)
                 if stop:
                     break
                 if tally.phase == Phase.RESTART:
@@ -198,14 +184,13 @@ class Solver:
                 elif tally.phase in steps.NEWTON:
                     size = newton.block_size(min(tally.newton_size, limit, qp.target.size), size)
                     state = place.run(steps.NEWTON[tally.phase], problem, state, size=size)
-                elif by_numpy and tally.phase == Phase.PLAN:
-                    state = place.run_light(planning.plan, problem, state)
-                elif by_numpy and tally.phase == Phase.CERTIFY:
-                    state = place.run_light(certify.certify, problem, state, exact_scores)
+                elif tally.phase in by_numpy:
+                    state = place.run_light(by_numpy[tally.phase], problem, state)
                 else:
                     given = problem, state, stored, work
-                    advanced = place.run(_advance, *given, donate=(2,), only_work=by_numpy)
+                    advanced = place.run(_advance, *given, donate=(2,), only_work=few)
                     state, stored = advanced._replace(cache=None), advanced.cache
+                    pace.end(float(Tally(*place.read(state.scalars)).work))
                 tally = Tally(*place.read(state.scalars))
                 monitor.report(tally.gap, goal.aim)
             self._spare.last = self._geometry.rows, stored
@@ -214,6 +199,18 @@ class Solver:
                 raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
         return place.run_light(certify.finish, problem, state), stop
+
+    def _numpy_steps(self, problem: Problem, state: State) -> dict[Phase, Callable]:
+        """The bookkeeping for `run_light`. Only its kernel entries are compiled."""
+        batch = np.zeros(min(certify.BATCH, self.place.size), np.int32)
+        compiling = compile_ahead(certify.exact_scores, problem, state, batch)
+
+        def exact_scores(*args: Any) -> np.ndarray:
+            compiling.join()
+            return np.asarray(self.place.run(certify.exact_scores, *args))
+
+        check = functools.partial(certify.certify, exact_scores=exact_scores)
+        return steps.BOOKKEEPING | {Phase.CERTIFY: check}
 
 
 def _advance(
@@ -232,17 +229,3 @@ def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count
 
 def _subset(geometry: Geometry, rows: Any, count: Any) -> Geometry:
     return geometry.replace(rows=rows, count=count, working=take(geometry.working, rows))
-
-
-class _Pace:
-    """Adjusts the work per call to the machine. Pauses do not change the result."""
-
-    def __init__(self, work: float) -> None:
-        self._work, self._last = float(work), 0.0
-
-    def next(self, seconds: float) -> float:
-        now = time.monotonic()
-        if self._last:
-            self._work *= min(max(seconds / (now - self._last + 1e-6), 0.5), 4)
-        self._last, self._work = now, max(self._work, 1.0)
-        return self._work

@@ -45,9 +45,8 @@ class Monitor:
     def seconds_per_call(self) -> float:
         """How long Ctrl-C and the bar may wait. Each call pays for fresh scratch memory."""
         now = time.monotonic()
-        return max(
-            _SHORTEST_CALL, min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL)
-        )
+        allowed = min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL)
+        return max(allowed, _SHORTEST_CALL)
 
     def report(self, gap: float, aim: float) -> None:
         """Show the KKT violation. It falls about geometrically, from 2 or so."""
@@ -90,3 +89,20 @@ class Monitor:
             self._bar.update(
                 max(0, min((self._solved + fraction) / self.problems, 1) - self._bar.n)
             )
+
+
+class Pace:
+    """Adjusts the work of each compiled call to the machine. Pauses do not change the result."""
+
+    def __init__(self, monitor: Monitor, work: float) -> None:
+        self._monitor, self._work, self._began = monitor, max(work, 1.0), 0.0
+
+    def begin(self) -> float:
+        """The work for a call that starts now."""
+        self._began = time.monotonic()
+        return self._work
+
+    def end(self, done: float) -> None:
+        """Learn from the work that the call did, which may be less than it was given."""
+        wanted = done * self._monitor.seconds_per_call() / (time.monotonic() - self._began + 1e-6)
+        self._work = max(min(wanted, 4 * self._work), self._work / 2, 1.0)

@@ -54,7 +54,7 @@ def _whole(values: Array) -> Array:
 
 
 def _together(*scalars: Any) -> Array:
-    """At most eight scalars, which one kernel works out for all the others."""
+    """Scalars that one kernel works out for all the others."""
     return lax.optimization_barrier(jnp.array(scalars, float))
 
 
@@ -114,8 +114,7 @@ def improve(
         i = jnp.where(gaps[0] >= gaps[-1], best[0], best[-2])
         own = functools.partial(_at, index=i)
         riser = goes_on, last.steps + goes_on, goal, i, own(residual), own(diagonal)
-        values = *riser, 2 * rise_bit(own), *map(jnp.add, centres, shifts)
-        return _together(*values)
+        return _together(*riser, 2 * rise_bit(own), *map(jnp.add, centres, shifts))
 
     def step(carry: tuple) -> tuple:
         coef, ways, residual, scalars = carry
@@ -127,11 +126,8 @@ def improve(
             slope = riser.residual.astype(K.dtype) - pick(residual)
             size = own_diagonal + pick(diagonal)
             curvature = jnp.maximum(size - 2 * pick(_at(K, i)), _FLAT * jnp.abs(size) + tiny)
-            return (
-                slope,
-                curvature,
-                (pick(ways) & riser.fall_bit.astype(jnp.int32) > 0) & (slope > 0),
-            )
+            may_fall = pick(ways) & riser.fall_bit.astype(jnp.int32) > 0
+            return slope, curvature, may_fall & (slope > 0)
 
         slope, curvature, can_fall = pair(_whole)
         keys = _keys(jnp.where(can_fall, slope * slope / curvature, -1))

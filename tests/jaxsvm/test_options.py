@@ -29,7 +29,7 @@ each_kernel = pytest.mark.parametrize("kernel", [KERNEL, Linear()], ids=["rbf", 
 @pytest.fixture
 def short_calls(monkeypatch):
     """Return from the device after each step, as a long fit does several times a second."""
-    monkeypatch.setattr(host._Pace, "next", lambda *_: 1.0)
+    monkeypatch.setattr(host.Pace, "begin", lambda _: 1.0)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def states(monkeypatch):
 
     for name in ("run", "run_light"):
         monkeypatch.setattr(placement.OneDevice, name, spied(getattr(placement.OneDevice, name)))
-    monkeypatch.setattr(host._Pace, "next", lambda *_: 1.0)
+    monkeypatch.setattr(host.Pace, "begin", lambda _: 1.0)
     return seen
 
 
