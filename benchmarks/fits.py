@@ -35,6 +35,8 @@ def run_case(library: str, name: str, settings: Settings, dtype: str) -> dict:
     result |= {"first fit": first, "first predict": predictions[0], "memory": measure.peak_memory()}
     if library == OURS:
         result["violation"] = measure.checked_violation(fitted, X, case.y)
+        if name in cases.BINARY:  # rows × support vectors kernel entries, and little else
+            result["floor"] = min(measure.once(lambda: fitted.predict(X))[0] for _ in range(4))
     return result
 
 
@@ -65,6 +67,8 @@ def run(settings: Settings) -> Iterator[Table]:
                 "Test score (ours / scikit-learn)": scores,
                 "KKT violation": ours["violation"],
             }
+            if "floor" in ours and dtype == "float64":
+                details["Fit / floor"] = f"{ours['fit'] / ours['floor']:.1f}"
         return Row(name, ours[action], found[peer][action], peer, details)
 
     yield Table("Binary fits, float64", [row(name, "fit") for name in binary], 5, 2)
