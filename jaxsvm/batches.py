@@ -110,7 +110,7 @@ def _expansion(model: Model, fast: bool) -> Expansion:
         origin = origin_of(Z)
         # Coarse sizes share compiled code. Fine ones spare the copying of wide rows.
         size = max(64, 1 << (count - 1).bit_length())
-        size = bucket(count) if origin is not None and count * Z.shape[1] > 1 << 19 else size
+        size = bucket(count) if origin is not None and count * Z.shape[1] > 1 << 15 else size
         if source is not None:
             Z, tile_class = Z[source], pad_zeros(tile_class, size * len(tile_class) // count)
         coef = pad_zeros(np.asarray(coef, float).T, size).T

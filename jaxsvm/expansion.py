@@ -32,8 +32,9 @@ class Expansion(PyTree):
     def scores(self, X: Any) -> Array:
         """The scores of every binary problem."""
         height, width = tile_shape(X, len(self.coef), self.origin is None)
-        if self.count is not None and height > 512:  # narrow tiles end nearer to `count`
-            width = min(width, 1 << max(7, len(self.coef).bit_length() - 5))
+        if self.count is not None and self.origin is not None and height > 512:
+            # Wide tiles are a little quicker, and narrow ones end nearer to `count`.
+            width = min(len(self.coef), 128 if len(self.coef) < 4096 else 256)
         segments = None
         if self.tile_class is not None:
             width = len(self.coef) // len(self.tile_class)

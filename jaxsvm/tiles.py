@@ -13,7 +13,7 @@ from jaxsvm.kernels import Features, Kernel
 from jaxsvm.sparse import SparseRows
 
 _ORIGIN_SAMPLE = 15
-_TILE_ENTRIES = 1 << 19  # few enough to stay in cache, and enough to share among cores
+_TILE_ENTRIES = 1 << 18  # few enough to stay in cache, and enough to share among cores
 
 
 def origin_of(Z: Any, *others: Any) -> Any:
@@ -51,7 +51,7 @@ def weighted_sum(block: Array, weights: Array) -> Array:
 def tile_shape(X: Any, columns: int, sparse: bool) -> tuple[int, int]:
     """How many rows of X, and how many of the columns, go in a tile."""
     # Each sparse product has a large fixed cost.
-    height, entries = (8192, 4 * _TILE_ENTRIES) if sparse else (2048, _TILE_ENTRIES)
+    height, entries = (8192, 8 * _TILE_ENTRIES) if sparse else (2048, _TILE_ENTRIES)
     height = min(len(X), height)
     return height, min(columns, 1 << (entries // height).bit_length() - 1, 1024)
 

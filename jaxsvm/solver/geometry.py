@@ -13,7 +13,7 @@ from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.sparse import SparseRows
 from jaxsvm.tiles import weighted_sum
 
-_LIGHT_NUMBERS = 1 << 18
+_LIGHT_NUMBERS = 1 << 16
 
 
 def has_float32(kernel: Kernel) -> bool:
