@@ -129,6 +129,7 @@ def small(settings: Settings) -> Iterator[Table]:
             for n in (100, 1000, 5000)
         ]
         yield Table(title, rows, each=target)
-    first, warm = isolated(_first_call, settings)
-    row = Row("5,000 rows", first - warm, 2.0, "the target")
+    extras = [np.subtract(*isolated(_first_call, settings)) for _ in range(5)]
+    spread = {"Range of five processes": f"{min(extras):.2f} to {max(extras):.2f} s"}
+    row = Row("5,000 rows", float(np.median(extras)), 2.0, "the target", spread)
     yield Table("First fit and prediction in a new process, less the warm time", [row], each=1)

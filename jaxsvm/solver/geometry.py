@@ -103,7 +103,7 @@ class Geometry(PyTree):
         order, start, stop = span
         sparse = isinstance(self.X, SparseRows)
         height = min(self.size, 8192 if sparse else 1024 if 2048 < self.size < 8192 else 2048)
-        width = 256 if sparse else 128 if len(change) > 256 else 64
+        width = 256 if sparse else min(max(len(change) // 4, 32), 128)
         moved, change, n_tiles = first_in_tiles(change, width)
 
         def add_rows(tile: Array, scores: Array) -> Array:

@@ -171,8 +171,8 @@ class Solver:
         state = place.run_light(planning.init, problem, *start)
         stored, tally = self._take_cache(geometry), Tally(*place.read(state.scalars))
         pace, size = Pace(monitor, 4e8 / (1 + min(self.X.shape[1], 2000) / 50)), 0
+        few = isinstance(place, OneDevice) and monitor.problems < _MANY_PROBLEMS
         try:
-            few = isinstance(place, OneDevice) and monitor.problems < _MANY_PROBLEMS
             by_numpy = self._numpy_steps(problem, state) if few else {}
             while tally.phase != Phase.DONE:
                 work, stop = place.agree(pace.begin(), monitor.reason_to_stop() or 0)
@@ -198,7 +198,7 @@ class Solver:
             if isinstance(place, OnMesh) and place.mesh.is_multi_process:
                 raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        return place.run_light(certify.finish, problem, state), stop
+        return (place.run_light if few else place.run)(certify.finish, problem, state), stop
 
     def _numpy_steps(self, problem: Problem, state: State) -> dict[Phase, Callable]:
         """The bookkeeping for `run_light`. Only its kernel entries are compiled."""
