@@ -128,6 +128,10 @@ def _load(name: str, folder: Path) -> Case:
         case "fashion-10k":
             X, y = fashion()
             return split(X[:15000] / 255, y[:15000], 10000, params={"C": 10.0})
+        case "digits":
+            from sklearn.datasets import load_digits
+
+            return split(*load_digits(return_X_y=True), 1797)
         case "text":
             return text_like(20_000)
         case "text-small":

@@ -19,6 +19,7 @@ VARIANTS = {
     "letter, A-M against N-Z": ("letter", "halves", 12_000, "SVC", {"C": 10.0}),
     "adult, C=30": ("adult", None, 6000, "SVC", {"C": 30.0}),
     "fashion, odd against even": ("fashion-10k", "parity", 6000, "SVC", {}),
+    "digits, 45 small pairs": ("digits", None, 1797, "SVC", {}),
     "housing, C=30": ("housing", None, 6000, "SVR", {"C": 30.0}),
     "housing, nu-SVR": ("housing", None, 6000, "NuSVR", {}),
 }
