@@ -1,5 +1,8 @@
 """Settings and fixtures for every test."""
 
+import os
+import tempfile
+
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -18,6 +21,16 @@ settings.register_profile(
     "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Most of the suite's time is compiling, so its workers share what they compile in one run."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="jaxsvm-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAXSVM_TEST_PROGRAMS"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAXSVM_TEST_PROGRAMS"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="module")
