@@ -21,7 +21,7 @@ from jaxsvm.solver.geometry import has_float32, has_light_features, working_feat
 from jaxsvm.solver.placement import check_mesh
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
-from jaxsvm.threads import Workers
+from jaxsvm.threads import map_in_threads
 from jaxsvm.tiles import origin_of
 from jaxsvm.validation import is_scipy
 
@@ -196,7 +196,6 @@ def _in_batches(model: Model, X: Any, function: Callable, mesh: Mesh | None) -> 
             return np.asarray(function(pad_rows(rows.toarray() if is_scipy(rows) else rows, size)))
 
     starts = range(0, max(total, 1), size)
-    if len(starts) == 1 or mesh is not None:
-        return np.concatenate(list(map(one_batch, starts)))[:total]
-    with Workers() as pool:  # one batch alone leaves cores waiting for each other
-        return np.concatenate(list(pool.map(one_batch, starts)))[:total]
+    # One batch at a time would leave cores waiting for each other.
+    results = map_in_threads(one_batch, starts) if mesh is None else list(map(one_batch, starts))
+    return np.concatenate(results)[:total]

@@ -1,5 +1,6 @@
 """The whole Gram matrix, for those who want it."""
 
+import functools
 import os
 from typing import Any
 
@@ -11,11 +12,13 @@ from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.precision import float64
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
+from jaxsvm.threads import map_in_threads
 from jaxsvm.tiles import shift_concrete, whole_gram
 from jaxsvm.training import adapt_kernel
 from jaxsvm.validation import Checks, as_rows, is_scipy
 
 MAX_BYTES = 64 << 30
+_SIDE = 840  # of a tile; a power of two would be three times slower to transpose
 
 
 def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
@@ -56,35 +59,37 @@ def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:
         )
 
 
-@jax.jit
-def _block(kernel: Kernel, X: Any, Z: Any) -> Any:
+@functools.partial(jax.jit, donate_argnums=3, keep_unused=True)
+def _block(kernel: Kernel, X: Any, Z: Any, spent: Any) -> Any:
+    """The result takes over the memory of `spent`: new memory would cost a third of the time."""
     return whole_gram(kernel, X.astype(float), Z.astype(float))
 
 
 def _in_tiles(kernel: Kernel, X: Any, Z: Any, symmetric: bool) -> np.ndarray:
-    """Store each tile while the device works on the next. Symmetry halves the work."""
-    K, side = np.empty((len(X), len(Z))), 1024
-    height, width = (min(side, bucket(max(len(rows), 1))) for rows in (X, Z))
-    waiting: list[tuple[int, int, Any]] = []
+    """Threads share the tiles, since storing one keeps only one core busy."""
+    K = np.empty((len(X), len(Z)))
+    height, width = (min(_SIDE, bucket(max(len(rows), 1))) for rows in (X, Z))
 
-    def store(i: int, j: int, block: Any) -> None:
+    def store(i: int, j: int, block: np.ndarray) -> None:
         place = K[i : i + height, j : j + width]
-        place[...] = np.asarray(block)[: place.shape[0], : place.shape[1]]
-        if not np.isfinite(place.sum()):
+        block = block[: place.shape[0], : place.shape[1]]
+        if not np.isfinite(block).all():
             raise ValueError(Status.OVERFLOW.message)
-        if symmetric:
-            K[j : j + width, i : i + height] = (place + place.T) / 2 if i == j else place.T
+        place[...] = (block + block.T) / 2 if symmetric and i == j else block
+        if symmetric and i != j:
+            K[j : j + width, i : i + height] = block.T
+
+    def fill_band(i: int) -> None:
+        with float64():
+            rows = jax.device_put(pad_rows(X[i : i + height], height))
+            block = np.zeros((height, width))
+            for j in range(0, i + 1 if symmetric else len(Z), width):
+                block = _block(kernel, rows, columns[j // width], block)
+                store(i, j, np.asarray(block))
 
     with float64():
         columns = [
             jax.device_put(pad_rows(Z[j : j + width], width)) for j in range(0, len(Z), width)
         ]
-        for i in range(0, len(X), height):
-            rows = jax.device_put(pad_rows(X[i : i + height], height))
-            for j in range(i if symmetric else 0, len(Z), width):
-                waiting.append((i, j, _block(kernel, rows, columns[j // width])))
-                if len(waiting) > 2:
-                    store(*waiting.pop(0))
-    for item in waiting:
-        store(*item)
+    map_in_threads(fill_band, range(0, len(X), height))
     return K

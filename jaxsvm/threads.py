@@ -1,7 +1,7 @@
 """Threads for independent problems and batches. Compiled code runs without the interpreter lock."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -28,3 +28,10 @@ class Workers(ThreadPoolExecutor):
                 return function(*args, **keywords)
 
         return super().submit(task)
+
+
+def map_in_threads(function: Callable, items: Sequence) -> list:
+    if len(items) <= 1:
+        return list(map(function, items))
+    with Workers() as pool:
+        return list(pool.map(function, items))
