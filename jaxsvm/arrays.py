@@ -163,7 +163,7 @@ def row_sums(sides: Array) -> Array:
     return functools.reduce(operator.add, sides)
 
 
-def lots(count: int, seed: Array) -> Array:
+def lots(count: int, seed: Any) -> Array:
     """Repeatable numbers in [0, 1), by a multiplicative hash: `jax.random` is slow to compile."""
     index = namespace(seed).arange(count, dtype=np.uint32)
     bits = (index + seed.astype(np.uint32) * 7919) * np.uint32(2654435761)

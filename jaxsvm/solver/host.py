@@ -13,7 +13,7 @@ from jaxsvm.arrays import bucket, take
 from jaxsvm.kernels import Kernel, Linear, Lookup
 from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows
-from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps
+from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps, tall
 from jaxsvm.solver.geometry import Geometry, has_light_features
 from jaxsvm.solver.monitor import Monitor, Pace
 from jaxsvm.solver.placement import OneDevice, OnMesh, compile_ahead
@@ -72,15 +72,18 @@ class Solver:
         if guess is not None or qp.total.any():
             start = feasible_point(qp, start)
         with float64():
-            qp, start = QP._make([*map(place.scatter, qp[:4]), qp.total]), place.scatter(start)
-            alone, stop = isinstance(place, OneDevice), None
+            given, qp = qp, QP._make([*map(place.scatter, qp[:4]), qp.total])
+            start, alone, stop = place.scatter(start), isinstance(place, OneDevice), None
             if alone and small.suits(self.kernel, place.size, len(start), self.memory):
                 stop = monitor.reason_to_stop()
                 solution = self._solve_small(
                     qp, goal._replace(max_steps=0.0) if stop else goal, start
                 )
             elif alone and isinstance(self.kernel, Linear):
-                solution, stop = self._solve_linear(qp, goal, monitor)
+                solution = self._solve_tall(given, goal, monitor) or _solve_linear(
+                    place, self._padded, qp, goal, monitor
+                )
+                stop = monitor.reason_to_stop()
             else:
                 both = map(place.scatter, known or np.zeros((2, self.count)))
                 start = start, *both, guess is not None
@@ -94,13 +97,16 @@ class Solver:
             info = info.replace(code=np.float64(stop), **unknown)
         return solution._replace(coef=coef, scores=scores, info=info)
 
+    def _own_rows(self) -> Any:
+        if self._rows is not None:
+            return self.X[self._rows]
+        if isinstance(self.X, SharedRows) and isinstance(self.place, OneDevice):
+            return self.X[np.arange(self.count)]
+        return self.X
+
     @functools.cached_property
     def _padded(self) -> Any:
-        if self._rows is not None:
-            return self.place.rows(self.X[self._rows])
-        if isinstance(self.X, SharedRows) and isinstance(self.place, OneDevice):
-            return self.place.rows(self.X[np.arange(self.count)])
-        return self.place.rows(self.X)
+        return self.place.rows(self._own_rows())
 
     @functools.cached_property
     def _gram(self) -> Any:
@@ -143,22 +149,18 @@ class Solver:
             return solution._replace(weights=run(rmatvec, self._padded, solution.coef.sum(0)))
         return solution
 
-    def _solve_linear(self, qp: QP, goal: Goal, monitor: Monitor) -> tuple[Solution, Any]:
-        run, X, qp = self.place.run, self._padded, jax.device_put(qp)
-        state, stop = run(linear.init, X, qp), None
-        features, state = state.features, state._replace(features=None)
-        pace = Pace(monitor, 2e9 / (len(X) * (min(X.shape[1], 500) ** 2 + 1e3)))
+    def _solve_tall(self, qp: QP, goal: Goal, monitor: Monitor) -> Solution | None:
+        if not isinstance(self.X, np.ndarray) or not tall.suits(self.count, self.X.shape[1], goal):
+            return None
+
+        def solve_part(X: np.ndarray, part: QP) -> Solution:
+            return jax.device_get(_solve_linear(self.place, jax.device_put(X), part, goal, monitor))
+
         try:
-            while not (state.done or int(state.iterations) >= goal.max_steps):
-                if stop := monitor.reason_to_stop():
-                    break
-                before = int(state.iterations)
-                state = run(_linear_advance, X, qp, goal, state, features, pace.begin())
-                pace.end(int(state.iterations) - before)
-                monitor.report(float(state.violation), goal.aim)
+            return tall.solve(self._own_rows(), qp, goal, solve_part)
         except KeyboardInterrupt:
-            monitor.interrupted, stop = True, Status.INTERRUPTED
-        return run(steps.linear_finish, X, qp, goal, state._replace(features=features)), stop
+            monitor.interrupted = True
+            return None
 
     def _solve_large(
         self, qp: QP, goal: Goal, start: tuple, monitor: Monitor
@@ -219,6 +221,24 @@ def _advance(
     # The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C.
     phases = {} if only_work else steps.BOOKKEEPING
     return steps.advance(problem, state._replace(cache=stored), budget, phases)
+
+
+def _solve_linear(place: Any, X: Any, qp: QP, goal: Goal, monitor: Monitor) -> Solution:
+    run, qp = place.run, jax.device_put(qp)
+    state = run(linear.init, X, qp)
+    features, state = state.features, state._replace(features=None)
+    pace = Pace(monitor, 2e9 / (len(X) * (min(X.shape[1], 500) ** 2 + 1e3)))
+    try:
+        while not (state.done or int(state.iterations) >= goal.max_steps):
+            if monitor.reason_to_stop():
+                break
+            before = int(state.iterations)
+            state = run(_linear_advance, X, qp, goal, state, features, pace.begin())
+            pace.end(int(state.iterations) - before)
+            monitor.report(float(state.violation), goal.aim)
+    except KeyboardInterrupt:
+        monitor.interrupted = True
+    return run(steps.linear_finish, X, qp, goal, state._replace(features=features))
 
 
 def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count: Any) -> Any:

@@ -57,7 +57,7 @@ def summarise(
     scores: Array,
     *,
     doubt: Any,
-    curvature: Array,
+    curvature: Any,
     steps: Array,
     failure: Any,
     team: Team = SOLO,

@@ -1,0 +1,91 @@
+"""The linear kernel on tall data, judged from the coefficients with the reference's kernel."""
+
+import numpy as np
+import pytest
+
+import jaxsvm
+import reference
+from jaxsvm.kernels import Linear
+from jaxsvm.solver import host, tall
+from jaxsvm.testing import check_kkt
+from tests.problems import PARAMETERS, clouds, fit
+
+ROWS = 3000
+X, Y = clouds(ROWS)
+NOISE = np.random.default_rng(1).normal(size=ROWS)
+
+
+@pytest.fixture(autouse=True)
+def sizes(monkeypatch):
+    """The number of rows of each QP that is solved."""
+    seen, solve = [], host._solve_linear
+
+    def record(place, rows, *rest):
+        seen.append(len(rows))
+        return solve(place, rows, *rest)
+
+    monkeypatch.setattr(tall, "_LEAST_ROWS", 0)
+    monkeypatch.setattr(host, "_solve_linear", record)
+    return seen
+
+
+def check(model, X, y, **settings):
+    check_kkt(model, X, y, **settings)
+    check_kkt(model, X, y, gram_function=reference.kernels.linear, **settings)
+
+
+@pytest.mark.parametrize("task", ["svc", "nu_svr", "one_class"])
+def test_parts_give_the_optimum_of_the_whole(task, sizes):
+    y = X @ [1, 2, 3] + NOISE if task == "nu_svr" else Y
+    settings = PARAMETERS[task] | {"sample_weight": np.arange(ROWS) % 3}
+    check(fit(task, Linear(), X + 3, y, **settings), X + 3, y, **settings)
+    assert 2 <= len(sizes) <= 4 and max(sizes) < ROWS / 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "y", "C"),
+    [
+        (X, X[:, 0] > 0, np.inf),
+        (X, X[:, 0] + 0.2 * NOISE > 2.8, 1.0),
+        (np.exp(X), Y, 1.0),
+        (X.astype("f4") * [1e-3, 1, 0], X[:, 1] + NOISE > 0, 1e3),
+    ],
+    ids=["hard margin", "rare class", "heavy tails", "uneven scales"],
+)
+def test_awkward_data_needs_only_parts(rows, y, C, sizes):
+    check(jaxsvm.fit_svc(Linear(), rows, y, C=C), rows, y, C=C)
+    assert max(sizes) < ROWS / 3
+
+
+def test_an_offset_changes_only_the_intercept():
+    near, far = (jaxsvm.fit_svc(Linear(), X + offset, Y, tol=1e-5) for offset in (0, 1e8))
+    np.testing.assert_allclose(far.weights, near.weights, atol=1e-4)
+    check_kkt(far, X + 1e8, Y, tol=1e-5)
+
+
+def test_the_whole_is_solved_if_most_rows_lie_on_the_margin(sizes):
+    check(jaxsvm.fit_svc(Linear(), X, NOISE > 1), X, NOISE > 1)
+    assert sizes[-1] >= ROWS
+
+
+def test_a_part_proves_that_there_is_no_hard_margin(sizes):
+    with pytest.raises(ValueError, match="cannot separate"):
+        jaxsvm.fit_svc(Linear(), X, Y, C=np.inf)
+    assert max(sizes) < ROWS / 3
+
+
+def test_a_time_limit_leaves_feasible_coefficients(sizes):
+    with pytest.warns(jaxsvm.ConvergenceWarning, match="time limit"):
+        model = jaxsvm.fit_svc(Linear(), X, Y, time_limit=0)
+    assert len(sizes) == 2
+    assert 0.1 < jaxsvm.testing.kkt_violation(model, X, Y) < np.inf
+
+
+def test_ctrl_c_between_parts_leaves_a_model(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tall, "_merge", interrupt)
+    with pytest.raises(jaxsvm.FitInterrupted) as caught:
+        jaxsvm.fit_svc(Linear(), X, Y)
+    assert caught.value.model.info.status == jaxsvm.Status.INTERRUPTED
