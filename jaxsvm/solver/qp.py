@@ -11,6 +11,7 @@ from jaxsvm.arrays import namespace, reduce_all
 from jaxsvm.solver.team import SOLO, Team
 
 _ROUNDING = 1e-13  # relative to the coefficients
+_HAIR = 1e-6  # relative to a bound
 
 
 class QP(NamedTuple):
@@ -118,7 +119,9 @@ def violations(qp: QP, coef: Array, excess: Array) -> Array:
 def feasible_point(qp: QP, guess: Any) -> Any:
     """Clip a guess to the bounds, then move as few variables as will restore the sums."""
     xp = namespace(qp, guess)
-    coef = xp.clip(guess, qp.lower, qp.upper)
+    # A guess that was rescaled, or held in float32, leaves its bound variables a hair inside.
+    coef = xp.where(guess * (1 + _HAIR) >= qp.upper, qp.upper, guess)
+    coef = xp.where(guess * (1 + _HAIR) <= qp.lower, qp.lower, coef)
     deficit = qp.total - qp.sums(coef)
     deficit = qp.spread(xp.where(abs(deficit) > _ROUNDING * qp.sums(abs(coef)), deficit, 0))
     bound = xp.where(deficit > 0, qp.upper, qp.lower)

@@ -96,7 +96,7 @@ def test_a_warm_start_saves_steps_and_reaches_the_same_optimum(task, rows):
     (X, y), arguments = data_for(task, rows), PARAMETERS[task]
     cold = fit(task, KERNEL, X, y, **arguments)
     again = fit(task, KERNEL, X, y, warm_start=cold, **arguments)
-    assert again.info.iterations <= cold.info.iterations / 5
+    assert again.info.iterations <= cold.info.iterations / 20
 
     for factor in (0.5, 1.5):
         changed = {name: factor * value for name, value in arguments.items()} | {"tol": 1e-6}
