@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxsvm import voting
-from jaxsvm.arrays import bucket, pad_rows, pad_zeros
+from jaxsvm import numpy_scores, voting
+from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
 from jaxsvm.expansion import Expansion, layout
-from jaxsvm.kernels import RBF, Kernel, Linear, Precomputed
+from jaxsvm.kernels import Kernel, Linear, Precomputed
 from jaxsvm.model import Model
 from jaxsvm.precision import float64
 from jaxsvm.solver.geometry import has_float32, has_light_features, working_features
@@ -27,7 +27,7 @@ from jaxsvm.validation import is_scipy
 
 _BATCH_NUMBERS = 1 << 23
 _NEAR = 1e4  # the squared distance from the origin beyond which cancellation matters
-_NUMPY_NUMBERS = 1 << 18
+_NUMPY_VOTES = 1 << 14
 _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
 
@@ -38,13 +38,16 @@ def on_host(model: Model) -> Model:
     return _remember(model, "host", lambda: jax.tree.map(np.asarray, model))
 
 
-def evaluate(model: Model, X: Any, finish: Callable | None, mesh: Mesh | None = None) -> np.ndarray:
+def evaluate(
+    model: Model, X: Any, finish: Callable | None, mesh: Mesh | None, in_numpy: bool = False
+) -> np.ndarray:
     """The scores of X, passed through `finish(scores, calibration, multiclass)` if it is given."""
     if isinstance(model.kernel, Linear | Precomputed) or len(model.dual_coef) == 0:
         weights = _remember(model, "weights", lambda: _affine_weights(model))
         values = X @ weights + model.intercept
-    elif _is_little_work(model, X):
-        values = _by_numpy(model, X)
+    elif in_numpy or numpy_scores.beats_a_call(model, X):
+        prepared = _remember(model, "numpy", lambda: numpy_scores.prepare(model))
+        values = numpy_scores.scores(model, prepared, X)
     else:
         score = functools.partial(_compiled(_scores, mesh), _expansion(model, False))
         values = _in_batches(model, X, score, mesh)
@@ -54,6 +57,8 @@ def evaluate(model: Model, X: Any, finish: Callable | None, mesh: Mesh | None = 
         raise ValueError(f"The scores are not finite. {reason.message}")
     if finish is None:
         return values
+    if finish is voting.tally_votes and (in_numpy or 0 < values.size <= _NUMPY_VOTES):
+        return finish(values)
     finished = _compiled(_finished, None, finish=finish, multiclass=model.multiclass)
     return _in_batches(model, values, functools.partial(finished, model.calibration), None)
 
@@ -63,29 +68,21 @@ def screen(model: Model, X: Any, mesh: Mesh | None = None) -> np.ndarray:
     if X.shape[0] * len(model.dual_coef) < _SCREENING_ENTRIES or not has_float32(model.kernel):
         return np.full(X.shape[0], -1)
     classify = _compiled(_screen, mesh, multiclass=model.multiclass)
-    size = np.sqrt(2 * (model.dual_coef**2).sum(0).max()) + np.abs(model.intercept).max()
+    size = _error_size(model)
     return _in_batches(model, X, functools.partial(classify, (_expansion(model, True), size)), mesh)
 
 
-def _is_little_work(model: Model, X: Any) -> bool:
-    """Whether NumPy would be done in the time that it takes to start compiled code."""
-    Z = model.support_vectors
-    numbers = X.shape[0] * len(Z) * (X.shape[1] + np.size(model.intercept))
-    dense = isinstance(X, np.ndarray) and isinstance(Z, np.ndarray)
-    return dense and type(model.kernel) is RBF and numbers <= _NUMPY_NUMBERS
+def _error_size(model: Model) -> float:
+    """The size that a float32 score's rounding error is in proportion to.
 
-
-def _by_numpy(model: Model, X: np.ndarray) -> np.ndarray:
-    def transposed() -> list[np.ndarray]:
-        parts = model.support_vectors, model.problem_coef
-        return [np.ascontiguousarray(part.T, float) for part in parts]
-
-    columns, coef = _remember(model, "transposed", transposed)
-    kernel: Any = model.kernel
-    gamma = np.full(len(columns), kernel.gamma, float)
-    with np.errstate(all="ignore"):  # `einsum`, because a BLAS call would leave threads spinning
-        squared = np.einsum("ikj,k->ij", (X[:, :, None] - columns) ** 2, gamma)
-        return np.einsum("ij,...j->i...", kernel.profile(squared), coef) + model.intercept
+    Errors add up at random, except those of vectors that coincide, and of a class's own tiles.
+    """
+    size = abs(model.dual_coef)
+    if model.multiclass == "ovo":
+        total = 2 * max(np.bincount(model.support_class.astype(int), c).max() for c in size.T)
+    else:
+        total = np.sqrt(2 * (size * size).sum(0).max()) + size.sum(0).max() / 4
+    return total + abs(model.intercept).max()
 
 
 def _affine_weights(model: Model) -> np.ndarray:
@@ -121,11 +118,16 @@ def _expansion(model: Model, fast: bool) -> Expansion:
     @float64()
     def build() -> Expansion:
         raw = _remember(model, "layout", lay_out)
+        order = None
+        if fast and raw.tile_class is None:  # runs of one sign would pile up rounding error
+            order = np.arange(len(raw.coef), dtype=np.int32)
+            np.random.default_rng(0).shuffle(order[: raw.count])
+            raw = raw.replace(coef=raw.coef[order])
         if has_light_features(model.kernel, raw.features):
             with np.errstate(all="ignore"):
-                expansion = _with_features(raw, fast)
+                expansion = _with_features(raw, order, fast)
         else:
-            expansion = _compiled(_with_features, None, fast=fast)(raw)
+            expansion = _compiled(_with_features, None, fast=fast)(raw, order)
         if fast or (has_float32(model.kernel) and np.asarray(expansion.features[1]).max() < _NEAR):
             return expansion.replace(kernel=expansion.kernel.rough())
         return expansion
@@ -133,9 +135,10 @@ def _expansion(model: Model, fast: bool) -> Expansion:
     return _remember(model, f"expansion {fast}", build)
 
 
-def _with_features(raw: Expansion, fast: bool) -> Expansion:
+def _with_features(raw: Expansion, order: Any, fast: bool) -> Expansion:
     features: Callable[[Kernel, Any, Any], Any] = working_features if fast else _exact_features
-    return raw.replace(features=features(raw.kernel, raw.features, raw.origin))
+    Z = raw.features if order is None else take(raw.features, order)
+    return raw.replace(features=features(raw.kernel, Z, raw.origin))
 
 
 def _exact_features(kernel: Kernel, Z: Any, origin: Any) -> Any:
@@ -154,8 +157,7 @@ def _screen(shared: tuple[Expansion, Any], X: Any, multiclass: str | None) -> Ar
     expansion, size = shared
     X, norms = working_features(expansion.kernel, X, expansion.origin)
     origin = None if expansion.origin is None else jnp.zeros(X.shape[1], X.dtype)
-    coef = expansion.coef.astype(X.dtype)
-    scores = expansion.replace(origin=origin, coef=coef).scores(X)
+    scores = expansion.replace(origin=origin).scores(X).astype(X.dtype)
     error = jnp.where(norms < _NEAR, 2.0**-19 * size * (1 + norms), jnp.inf)
     return voting.certain_winner(scores, error.astype(X.dtype), multiclass)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxsvm import batches, sparse, voting
+from jaxsvm import batches, numpy_scores, sparse, voting
 from jaxsvm.arrays import is_traced, take, to_ambient, under_transform
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Linear, Precomputed
@@ -34,7 +34,7 @@ def decision_function(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
 
     One-vs-one gives each class its votes, plus a fraction of one for its confidence.
     """
-    finish = _votes if _checked(model).multiclass == "ovo" else None
+    finish = voting.tally_votes if _checked(model).multiclass == "ovo" else None
     return _apply(model, X, mesh, functools.partial(_evaluate, finish=finish))
 
 
@@ -79,25 +79,25 @@ def _unless_failed(model: Model, labels: Any) -> Any:
     return jnp.where(jnp.isnan(model.intercept).any(), jnp.nan, labels)
 
 
-def _votes(scores: Array, *_: Any) -> Array:
-    return voting.tally_votes(scores)
-
-
 def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
-    def exactly(X: Any) -> Any:
+    def exactly(X: Any, in_numpy: bool = False) -> Any:
         if model.calibration is not None:
             return _evaluate(model, X, traced, mesh, voting.probabilities).argmax(1)
-        scores = _evaluate(model, X, traced, mesh, _votes if model.multiclass == "ovo" else None)
+        finish = voting.tally_votes if model.multiclass == "ovo" else None
+        scores = _evaluate(model, X, traced, mesh, finish, in_numpy)
         if model.multiclass:
             return scores.argmax(1)
         return (scores > 0 if model.task in CLASSIFIERS else scores >= 0).astype(int)
 
     if traced or model.calibration is not None:
         return exactly(X)
+    if numpy_scores.beats_compiling(model, X, mesh):
+        return exactly(X, in_numpy=True)
     index = batches.screen(model, X, mesh)
     unsure = np.flatnonzero(index < 0)
     if len(unsure):
-        index[unsure] = exactly(X if len(unsure) == len(index) else X[unsure])
+        rest = X if len(unsure) == len(index) else X[unsure]
+        index[unsure] = exactly(rest, numpy_scores.beats_compiling(model, rest, mesh))
     return index
 
 
@@ -131,10 +131,15 @@ def _scaled(model: Model, X: Any) -> Any:
 
 
 def _evaluate(
-    model: Model, X: Any, traced: bool, mesh: Mesh | None, finish: Callable | None
+    model: Model,
+    X: Any,
+    traced: bool,
+    mesh: Mesh | None,
+    finish: Callable | None,
+    in_numpy: bool = False,
 ) -> Any:
     if not traced:
-        return batches.evaluate(model, X, finish, mesh)
+        return batches.evaluate(model, X, finish, mesh, in_numpy)
     Z = model.support_vectors
     if is_scipy(X):
         stays_sparse = isinstance(Z, sparse.SparseRows) or isinstance(model.kernel, Linear)

@@ -1,11 +1,14 @@
 """From the scores of binary problems to classes and probabilities. Rows come in batches."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxsvm.arrays import namespace
 
 _LEAST_PROBABILITY = 1e-7  # of one side of a pair, as in LIBSVM: it keeps the coupling regular
 
@@ -26,13 +29,13 @@ def _by_class(pair_scores: Array) -> Array:
     return pair_scores[:, pair] * sign[None].astype(pair_scores.dtype)
 
 
-def tally_votes(pair_scores: Array) -> Array:
+def tally_votes(pair_scores: Any, *_: Any) -> Array:
     """Each class's votes, plus less than a third of a vote for confidence, which breaks ties."""
     duels = _by_class(pair_scores)
     confidence = duels.sum(2)
     is_first = opponents(duels.shape[1])[1][None] > 0
-    votes = jnp.where(is_first, duels >= 0, duels > 0).sum(2, dtype=duels.dtype)
-    return votes + confidence / (3 * (jnp.abs(confidence) + 1))
+    votes = namespace(duels).where(is_first, duels >= 0, duels > 0).sum(2, dtype=duels.dtype)
+    return votes + confidence / (3 * (abs(confidence) + 1))
 
 
 def certain_winner(scores: Array, error: Array, multiclass: str | None) -> Array:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxsvm
+from jaxsvm import numpy_scores
 from jaxsvm.kernels import RBF
 from jaxsvm.threads import Workers
 from tests.problems import clouds
@@ -12,15 +13,37 @@ from tests.problems import clouds
 X, y = clouds(5000)
 
 
-def test_float32_screening_predicts_what_float64_scores_say():
-    model = jaxsvm.fit_svc(RBF(0.5), X, y)
-    scores = jaxsvm.decision_function(model, X)
-    inside, outside = X[scores > 0][:500], X[scores < 0][:500]
-    for _ in range(28):  # to within about 1e-8 of the boundary
+@pytest.fixture(autouse=True)
+def always_compile(monkeypatch):
+    monkeypatch.setattr(numpy_scores, "_COMPILE_PRODUCTS", 0)
+
+
+def near_the_boundary(model, points, halvings):
+    """Points on both sides of it, by bisection."""
+    positive = jaxsvm.decision_function(model, points) > 0
+    inside, outside = points[positive][:500], points[~positive][:500]
+    for _ in range(halvings):
         middle = (inside + outside) / 2
         positive = jaxsvm.decision_function(model, middle)[:, None] > 0
         inside, outside = np.where(positive, middle, inside), np.where(positive, outside, middle)
-    points = np.vstack([inside, outside, X[:3000]])
+    return np.vstack([inside, outside])
+
+
+def test_float32_screening_predicts_what_float64_scores_say():
+    model = jaxsvm.fit_svc(RBF(0.5), X, y)
+    points = np.vstack([near_the_boundary(model, X, 28), X[:3000]])
+    expected = np.where(jaxsvm.decision_function(model, points) > 0, 1, -1)
+    np.testing.assert_array_equal(jaxsvm.predict(model, points), expected)
+
+
+@pytest.mark.parametrize("distinct", [4, 16_000])
+def test_screening_allows_for_errors_that_pile_up(distinct):
+    """Vectors sorted by class, under a wide kernel, make partial sums far larger than a score."""
+    signs = np.repeat([-0.7, 0.7], 8000)
+    vectors = clouds(distinct)[0].repeat(len(signs) // distinct, axis=0)
+    model = jaxsvm.Model.from_dual(RBF(1e-3), vectors, signs, 0.0)
+    model = model.replace(intercept=-np.median(jaxsvm.decision_function(model, X[:2000])))
+    points = near_the_boundary(model, X[:2000], 12)
     expected = np.where(jaxsvm.decision_function(model, points) > 0, 1, -1)
     np.testing.assert_array_equal(jaxsvm.predict(model, points), expected)
 
@@ -48,6 +71,19 @@ def test_a_few_rows_compile_nothing_and_score_as_in_a_batch(multiclass, gamma, c
     few = jaxsvm.binary_scores(model, rows[:5])
     assert not compilations
     np.testing.assert_allclose(few, jaxsvm.binary_scores(model, rows)[:5], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("multiclass", [None, "ovo", "ovr"])
+def test_the_first_prediction_of_a_shape_compiles_nothing(multiclass, compilations, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(numpy_scores, "_shapes_seen", set())
+    labels = np.digitize(X[:200, 0], [-0.5, 0.5]) if multiclass else y[:200]
+    model = jaxsvm.fit_svc(RBF(0.5), X[:200] + 1e6, labels, multiclass=multiclass or "ovo")
+    compilations.clear()
+    first = jaxsvm.predict(model, X + 1e6)
+    assert not compilations and "layout" not in model.prepared
+    np.testing.assert_array_equal(jaxsvm.predict(model, X + 1e6), first)
+    assert "layout" in model.prepared
 
 
 def test_workers_use_the_callers_default_device():
