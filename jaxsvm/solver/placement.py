@@ -26,9 +26,8 @@ class OneDevice:
 
     def rows(self, X: Any) -> Any:
         padded = pad_rows(X, self.size)
-        return (
-            padded if self.size <= 256 else jax.device_put(padded)
-        )  # a call moves few rows faster
+        # A compiled call moves a few rows faster than this does.
+        return padded if self.size <= 512 else jax.device_put(padded)
 
     def counts(self) -> Any:
         return np.int32(self.count)

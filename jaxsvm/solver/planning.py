@@ -28,6 +28,7 @@ def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) 
     # A cached block is gathered from all over memory, and costs more than a computed one.
     working_set = 128 if rows <= 2048 else 256 if geometry.cached else 512 if rows <= 5120 else 1024
     tally = Tally._make([0] * len(Tally._fields))._replace(
+        phase=xp.where(team.max(abs(pending).max()) == 0, Phase.PLAN.value, Phase.WORK.value),
         epoch=xp.where(warm, 1, -_RAMP if geometry.shrinks and rows >= _RAMP_ROWS else 0),
         epoch_gap=np.inf,
         travel=team.sum((4 * known * known + pending * pending).sum()),
