@@ -113,10 +113,13 @@ def _small(library: str, settings: Settings, rows: int, action: str) -> tuple[fl
     return timed(lambda: model.fit(X, y) if action == "fit" else model.predict(X[:1]))[1], {}
 
 
-def _first_call(settings: Settings) -> tuple[float, float]:
+def _first_calls(settings: Settings) -> tuple[float, float]:
+    """The first two calls, less the warm time. The second compiles the prediction."""
     X, y = cases.first_rows(settings.data, 5000)
     model = measure.estimator(OURS)
-    return timed(lambda: model.fit(X, y).predict(X))[:2]
+    first, _ = measure.once(lambda: model.fit(X, y).predict(X))
+    second, warm, _ = timed(lambda: model.fit(X, y).predict(X))
+    return first - warm, second - warm
 
 
 def small(settings: Settings) -> Iterator[Table]:
@@ -129,7 +132,10 @@ def small(settings: Settings) -> Iterator[Table]:
             for n in (100, 1000, 5000)
         ]
         yield Table(title, rows, each=target)
-    extras = [np.subtract(*isolated(_first_call, settings)) for _ in range(5)]
-    spread = {"Range of five processes": f"{min(extras):.2f} to {max(extras):.2f} s"}
-    row = Row("5,000 rows", float(np.median(extras)), 2.0, "the target", spread)
+    first, second = np.transpose([isolated(_first_calls, settings) for _ in range(5)])
+    details = {
+        "Range of five processes": f"{first.min():.2f} to {first.max():.2f} s",
+        "The second call": measure.seconds(np.median(second)),
+    }
+    row = Row("5,000 rows", float(np.median(first)), 2.0, "the target", details)
     yield Table("First fit and prediction in a new process, less the warm time", [row], each=1)
