@@ -156,11 +156,15 @@ class Solver:
         def solve_part(X: np.ndarray, part: QP) -> Solution:
             return jax.device_get(_solve_linear(self.place, jax.device_put(X), part, goal, monitor))
 
+        best = None
         try:
-            return tall.solve(self._own_rows(), qp, goal, solve_part)
+            with np.errstate(all="ignore"):
+                for best in tall.solutions(self._own_rows(), qp, goal, solve_part):
+                    if tall.is_final(best) or monitor.reason_to_stop():
+                        return best
         except KeyboardInterrupt:
             monitor.interrupted = True
-            return None
+        return best if monitor.reason_to_stop() else None
 
     def _solve_large(
         self, qp: QP, goal: Goal, start: tuple, monitor: Monitor

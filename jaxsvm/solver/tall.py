@@ -31,12 +31,17 @@ def _part_size(rows: int, features: int) -> int:
     return bucket(int((rows * features) ** (2 / 3)))
 
 
-@np.errstate(all="ignore")
-def solve(
+def is_final(solution: Solution) -> bool:
+    return solution.info.code in (Status.CONVERGED, Status.NOT_SEPARABLE)
+
+
+def solutions(
     X: np.ndarray, qp: QP, goal: Goal, solve_part: Callable[[np.ndarray, QP], Solution]
-) -> Solution | None:
-    """The optimum, or what a stopped part left. None if only the whole will do, as when no
-    hyperplane beats a constant, and so most rows lie on the margin.
+) -> Iterator[Solution]:
+    """The sample's solution, which oversteps the bounds, and then better ones.
+
+    None is final if a part was stopped, or if only the whole will do, as when no hyperplane beats
+    a constant, and so most rows lie on the margin.
     """
     size = _part_size(*X.shape)
     # Coefficients that sum to 0 allow a shift, and then the merged rows lose no digits.
@@ -55,8 +60,12 @@ def solve(
     rows, part = _sample(qp, size)
     sample = X[rows] - origin
     found, scores = solve_and_score(sample, part)
-    if found.info.code == Status.NOT_SEPARABLE:  # then neither is the whole
-        return found._replace(coef=np.zeros_like(qp.target), scores=scores)
+    coef, offset = np.zeros_like(qp.target), found.offset - origin @ found.weights
+    coef[:, rows] = found.coef
+    # If the sample has no hard margin, then neither has the whole.
+    info = found.info.replace(code=found.info.code or np.float64(Status.STALLED))
+    yield found._replace(coef=coef, scores=scores, offset=offset, safe_offset=offset, info=info)
+
     # An error in the hyperplane moves the score of a far row more than that of a near one.
     inverse = np.nan_to_num(1 / np.mean(sample * sample, 0), posinf=0)
     reach = np.sqrt(
@@ -77,6 +86,8 @@ def solve(
             break
         merged = sum(np.einsum("ksi,ij->kj", shares[..., at], T) for at, T in tiles())
         found, scores = solve_and_score(np.vstack([merged, X[rows] - origin]), part)
+        if found.info.code == Status.ITERATION_LIMIT:
+            break
         pull = np.sign(far) * (qp.target - scores - qp.spread(found.offset))
 
         # A merged variable on its bound puts its members exactly on theirs.
@@ -89,9 +100,7 @@ def solve(
         whole = summarise(
             qp, goal, coef, scores, doubt=doubt, curvature=0.0, steps=steps, failure=failure
         )
-        if whole.info.converged or failure in (Status.NOT_SEPARABLE, Status.ITERATION_LIMIT):
-            return whole._replace(weights=found.weights, fragility=abs(scores).max())
-    return None
+        yield whole._replace(weights=found.weights, fragility=abs(scores).max())
 
 
 def _least(keys: np.ndarray, count: int) -> np.ndarray:

@@ -74,11 +74,22 @@ def test_a_part_proves_that_there_is_no_hard_margin(sizes):
     assert max(sizes) < ROWS / 3
 
 
-def test_a_time_limit_leaves_feasible_coefficients(sizes):
+def check_rough(model, X):
+    """The sample's hyperplane, which its coefficients describe too."""
+    best = jaxsvm.fit_svc(Linear(), X, Y)
+    assert np.linalg.norm(model.weights - best.weights) < np.linalg.norm(best.weights) / 2
+    assert (jaxsvm.predict(model, X) == jaxsvm.predict(best, X)).mean() > 0.9
+    np.testing.assert_allclose(model.dual_coef @ model.support_vectors, model.weights, atol=1e-2)
+
+
+def test_a_time_limit_keeps_the_last_finished_part(sizes, monkeypatch):
+    def passed(_):
+        return jaxsvm.Status.TIME_LIMIT if len(sizes) == 2 else None
+
+    monkeypatch.setattr(host.Monitor, "reason_to_stop", passed)
     with pytest.warns(jaxsvm.ConvergenceWarning, match="time limit"):
-        model = jaxsvm.fit_svc(Linear(), X, Y, time_limit=0)
-    assert len(sizes) == 2
-    assert 0.1 < jaxsvm.testing.kkt_violation(model, X, Y) < np.inf
+        model = jaxsvm.fit_svc(Linear(), X + 5, Y)
+    check_rough(model, X + 5)
 
 
 def test_ctrl_c_between_parts_leaves_a_model(monkeypatch):
@@ -88,4 +99,6 @@ def test_ctrl_c_between_parts_leaves_a_model(monkeypatch):
     monkeypatch.setattr(tall, "_merge", interrupt)
     with pytest.raises(jaxsvm.FitInterrupted) as caught:
         jaxsvm.fit_svc(Linear(), X, Y)
+    monkeypatch.undo()
     assert caught.value.model.info.status == jaxsvm.Status.INTERRUPTED
+    check_rough(caught.value.model, X)
