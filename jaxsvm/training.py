@@ -151,6 +151,7 @@ def _with_other_processes(X: Any, y: Any, weight: Any, checks: Checks) -> tuple[
     return SharedRows(X), y, joined(weight)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
     """Make distance kernels subtract, if X spans too many of their length scales to multiply."""
 
@@ -161,9 +162,8 @@ def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
             return part
         if len(X) == 0 or np.max(part.gamma) * squares.max() < _FAR / 4:
             return part
-        with np.errstate(over="ignore"):
-            ends = map_rows(lambda X: np.stack([X.min(0), X.max(0)]), X)
-            reach = (np.ptp(ends, axis=0).astype(float) ** 2 * np.asarray(part.gamma)).sum()
+        ends = map_rows(lambda X: np.stack([X.min(0), X.max(0)]), X)
+        reach = (np.ptp(ends, axis=0).astype(float) ** 2 * np.asarray(part.gamma)).sum()
         return part.replace(by_differences=True) if reach > _FAR else part
 
     return kernel.map_parts(adapt)
@@ -180,6 +180,7 @@ def _plain_numbers(kernel: Kernel) -> Kernel:
     return kernel.replace(**changes) if changes else kernel
 
 
+@np.errstate(over="ignore", invalid="ignore")  # the fit itself reports an overflow
 def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:
     rule = getattr(kernel, "gamma", None)
     if not isinstance(rule, str):
