@@ -1,5 +1,6 @@
 """Cross-validation over a grid of kernels and values of C."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ def grid_search(
     X, y = whole.X, as_vector(np.asarray(y), "y", whole.n_rows)
     weight, splits = Checks().weights(sample_weight, len(y)), index_splits(folds, whole, seed)
     trainings = fold_trainings(task, kernels, X, y, weight, class_weight, splits)
-    score = score or (_r_squared if task in REGRESSORS else _accuracy)
+    score = _checked(score or (_r_squared if task in REGRESSORS else _accuracy))
 
     def evaluate(i: int, _: int, model: Model) -> float:
         test = splits[i % len(splits)][1]
@@ -147,6 +148,19 @@ def report_failures(
         warnings.warn(message, failed, stacklevel=3)
     if short := [outcome.warnings[0][1] for outcome in flat if outcome.warnings]:
         warnings.warn(f"In {len(short)} of {len(flat)} fits: {short[0]}", unconverged, stacklevel=3)
+
+
+def _checked(score: Any) -> Callable:
+    try:
+        inspect.signature(score).bind(*range(4))
+        if not hasattr(score, "get_metadata_routing"):  # scikit-learn's scorers take estimators
+            return score
+    except TypeError:
+        pass
+    raise TypeError(
+        f"score must be a function of (model, X_test, y_test, test_weights), but is {score!r}. "
+        "For scikit-learn's scorers, use jaxsvm.sklearn.SVCCV or SVRCV."
+    )
 
 
 def _accuracy(model: Model, X: Any, y: np.ndarray, weight: np.ndarray) -> float:

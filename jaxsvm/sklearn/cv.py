@@ -3,8 +3,10 @@
 import copy
 import inspect
 import time
+import traceback
+import warnings
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.stats import rankdata
@@ -32,6 +34,12 @@ from jaxsvm.training import Options, Training, prepare
 from jaxsvm.validation import Checks
 
 _GAMMA_FACTORS = (0.1, 0.3, 1.0, 3.0)  # of gamma="scale"
+
+
+class _Scored(NamedTuple):
+    scores: dict[str, float]
+    errors: dict[str, Exception]
+    seconds: float
 
 
 def _of_best(name: str) -> property:
@@ -68,6 +76,7 @@ class BaseGridSVM(BaseEstimator):
             self._check_refit(list(scorers))
         params, outcomes = self._search(template, scorers, X, y, sample_weight, groups)
         report_failures(outcomes, FitFailedWarning, ConvergenceWarning)
+        _report_scorers(outcomes)
         results, names = _results(params, outcomes)
         self._check_refit(names)
 
@@ -100,8 +109,11 @@ class BaseGridSVM(BaseEstimator):
         """The score of `best_estimator_`, by the measure that chose it."""
         best = self._best()
         scorers = self.scorer_ if isinstance(self.scorer_, dict) else {"score": self.scorer_}
-        scores = _apply(scorers, best, X, y, sample_weight)
-        return scores[self.refit if self.multimetric_ else "score"]
+        name = self.refit if self.multimetric_ else "score"
+        scores, errors = _apply(scorers, best, X, y, sample_weight)
+        if errors and name not in scores:
+            raise errors.get(name) or errors["score"]
+        return scores[name]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -141,14 +153,14 @@ class BaseGridSVM(BaseEstimator):
     ) -> tuple[list[dict[str, Any]], list[list[Outcome]]]:
         """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
         formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", None))
-        kernel, rows, y, given = template._prepare(X, y, sample_weight)
+        targets, (kernel, rows, y, given) = y, template._prepare(X, y, sample_weight)
         class_weight = given.get("class_weight")
         if class_weight and template.class_weight == "balanced":
             class_weight = "balanced"  # for each fold anew
         whole = prepare(self._task, kernel, rows, y, sample_weight, class_weight)
-        X, groups = indexable(X, groups)
+        X, targets, groups = indexable(X, targets, groups)  # as the caller gave them
         splitter = check_cv(self.cv, y, classifier=is_classifier(self))
-        splits = index_splits(splitter.split(X, y, groups), whole, 0)
+        splits = index_splits(splitter.split(X, targets, groups), whole, 0)
 
         grid = self._kernel_grid(whole)
         templates = [copy.copy(template).set_params(**point) for point in grid]
@@ -158,7 +170,7 @@ class BaseGridSVM(BaseEstimator):
         options = Options(given["memory_budget"], given["max_iter"], progress=False)
         config = get_config()
 
-        def evaluate(i: int, j: int, model: Model) -> tuple[dict[str, float], float]:
+        def evaluate(i: int, j: int, model: Model) -> _Scored:
             if "seed" in given:
                 fitted_by = formulations[j], trainings[i], split, tol, options
                 model = calibrate(model, *fitted_by, given["seed"])
@@ -166,9 +178,11 @@ class BaseGridSVM(BaseEstimator):
             estimator = copy.copy(templates[i // len(splits)])
             estimator.C = self.Cs[j]
             estimator._adopt(model)
-            held = _safe_indexing(X, test), y[test], None if sample_weight is None else weight[test]
+            held = _safe_indexing(X, test), _safe_indexing(targets, test)
+            held_weight = None if sample_weight is None else weight[test]
             with config_context(**config):  # it does not reach other threads by itself
-                return _apply(scorers, estimator, *held), time.perf_counter() - began
+                scores, errors = _apply(scorers, estimator, *held, held_weight)
+            return _Scored(scores, errors, time.perf_counter() - began)
 
         progress = None if self.verbose is None else bool(self.verbose)
         shown = Options(options.memory_budget, options.max_iter, progress=progress)
@@ -288,14 +302,30 @@ def _scorers(estimator: Any, scoring: Any) -> dict[str, Callable]:
     return {name: check_scoring(estimator, scorer) for name, scorer in named.items()}
 
 
-def _apply(scorers: dict, estimator: Any, X: Any, y: Any, weight: Any) -> dict[str, float]:
-    """Each score by name. As in `GridSearchCV`, the weights go to the scorers that take them."""
-    scores: dict[str, float] = {}
+def _apply(scorers: dict, estimator: Any, X: Any, y: Any, weight: Any) -> tuple[dict, dict]:
+    """Scores and errors by name. As in `GridSearchCV`, weights go to the scorers that take them."""
+    scores, errors = {}, {}
     for name, scorer in scorers.items():
         weighted = weight is not None and _takes_weights(scorer)
-        value = scorer(estimator, X, y, **({"sample_weight": weight} if weighted else {}))
-        scores |= value if isinstance(value, dict) else {name: value}
-    return scores
+        try:
+            value = scorer(estimator, X, y, **({"sample_weight": weight} if weighted else {}))
+            scores.update(value if isinstance(value, dict) else {name: value})
+        except Exception as error:
+            # As text, because the frames would keep every fold and its model in memory.
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            errors[name] = error.with_traceback(None)
+    return scores, errors
+
+
+def _report_scorers(outcomes: list[list[Outcome]]) -> None:
+    """Warn of each scorer that failed at times. One that always failed raises its error."""
+    scored = [fit.value for point in outcomes for fit in point if not fit.error]
+    for name in dict.fromkeys(name for fit in scored for name in fit.errors):
+        errors = [fit.errors[name] for fit in scored if name in fit.errors]
+        if len(errors) == len(scored):
+            raise errors[0]
+        message = f"Scoring failed for {len(errors)} of {len(scored)} fits, which score NaN."
+        warnings.warn(f"{message} {errors[0]!r}", stacklevel=3)
 
 
 def _takes_weights(scorer: Any) -> bool:
@@ -306,16 +336,16 @@ def _takes_weights(scorer: Any) -> bool:
 
 def _results(params: list[dict], outcomes: list[list[Outcome]]) -> tuple[dict[str, Any], list[str]]:
     """`cv_results_`, and the names of its scores."""
-    names = next(list(fit.value[0]) for point in outcomes for fit in point if not fit.error)
-    failed = dict.fromkeys(names, np.nan), 0.0
-    values = [[failed if fit.error else fit.value for fit in point] for point in outcomes]
+    values = [[fit.value or _Scored({}, {}, 0.0) for fit in point] for point in outcomes]
+    fullest_first = sorted((fit.scores for point in values for fit in point), key=len, reverse=True)
+    names = list(dict.fromkeys(name for scores in fullest_first for name in scores))
     results: dict[str, Any] = {}
 
     def summarise(name: str, table: Any) -> None:
         results[f"mean_{name}"], results[f"std_{name}"] = np.mean(table, 1), np.std(table, 1)
 
     summarise("fit_time", [[fit.seconds for fit in point] for point in outcomes])
-    summarise("score_time", [[seconds for _, seconds in point] for point in values])
+    summarise("score_time", [[fit.seconds for fit in point] for point in values])
     for name in params[0]:
         column = [point[name] for point in params]
         numeric = all(np.isscalar(value) and not isinstance(value, str) for value in column)
@@ -323,7 +353,7 @@ def _results(params: list[dict], outcomes: list[list[Outcome]]) -> tuple[dict[st
         results[f"param_{name}"] = np.ma.MaskedArray(array, mask=False)
     results["params"] = params
     for name in names:
-        table = np.array([[scores[name] for scores, _ in point] for point in values], float)
+        table = np.array([[fit.scores.get(name) for fit in point] for point in values], float)
         results |= {f"split{fold}_test_{name}": column for fold, column in enumerate(table.T)}
         summarise(f"test_{name}", table)
         means = np.nan_to_num(results[f"mean_test_{name}"], nan=-np.inf)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from sklearn import clone, svm
 from sklearn.exceptions import FitFailedWarning, NotFittedError
+from sklearn.metrics import make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -112,6 +113,30 @@ def test_refit_may_be_off_or_a_function():
         search.predict(X)
     with pytest.raises(NotFittedError):
         SVCCV().predict(X)
+
+
+def test_scorers_get_the_targets_as_given():
+    y = pd.Series(Y, index=np.arange(SMALL) + 100)
+    scoring = make_scorer(lambda true, found: np.average(true == found, weights=true.index))
+    theirs = GridSearchCV(SVC(), GRID, scoring=scoring).fit(X, y)
+    assert_same_search(SVCCV(CS, GAMMAS, scoring=scoring).fit(X, y), theirs)
+
+
+@pytest.mark.filterwarnings("ignore:One or more of the test scores")
+def test_a_scorer_that_fails_at_times_scores_nan():
+    def fussy(estimator, X, y):
+        return 1 / int(estimator.C)
+
+    settings = {"scoring": {"fussy": fussy, "right": "accuracy"}, "refit": "fussy"}
+    with pytest.warns(UserWarning, match="Scoring failed for 10 of 20 fits.*ZeroDivision"):
+        ours = SVCCV(CS, GAMMAS, **settings).fit(X, Y)
+    with pytest.warns(UserWarning, match="Scoring failed"):
+        assert_same_search(ours, GridSearchCV(SVC(), GRID, **settings).fit(X, Y))
+    with pytest.raises(ZeroDivisionError, match="in fussy"):
+        SVCCV([0.1], GAMMAS, **settings).fit(X, Y)
+    ours.best_estimator_.C = 0.1
+    with pytest.raises(ZeroDivisionError):
+        ours.score(X, Y)
 
 
 def test_failed_fits_rank_last():
