@@ -20,7 +20,7 @@ from jaxsvm.solver import derivative
 from jaxsvm.solver.host import Solver
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import QP
-from jaxsvm.solver.result import Solution
+from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.status import ConvergenceWarning, FitInfo, FitInterrupted, Status
 from jaxsvm.threads import n_workers
 from jaxsvm.tiles import shift_concrete
@@ -73,8 +73,8 @@ def report(info: Any) -> None:
             warnings.warn(info.status.message + detail, ConvergenceWarning, stacklevel=5)
 
 
-def read(formulation: Formulation, qp: QP, solution: Solution) -> Fitted:
-    intercept, factor = formulation.read(qp, solution)
+def read(formulation: Formulation, qp: QP, goal: Goal, solution: Solution) -> Fitted:
+    intercept, factor = formulation.read(qp, goal, solution)
     info = solution.info.replace(kkt_violation=solution.info.kkt_violation * factor)
     weights = None if solution.weights is None else solution.weights * factor
     return Fitted(solution.coef.sum(0) * factor, intercept, weights, info)
@@ -122,7 +122,7 @@ def _fit_on_host(
         if start is not None:
             guess = formulation.guess(qp, start[own][np.arange(len(y)), split.column(index, y)])
         goal = formulation.goal(qp, tol, options.max_steps(len(y)))
-        return read(formulation, qp, solver_for(index).solve(qp, goal, monitor, guess))
+        return read(formulation, qp, goal, solver_for(index).solve(qp, goal, monitor, guess))
 
     results = monitor.map(solve, range(split.n_problems), threads)
     return assemble(formulation, training, split, rows, results)
@@ -181,7 +181,7 @@ def _solve_all(
             guess = formulation.guess(qp, start[jnp.arange(len(y)), split.column(index, y)])
         # Invalid input takes no steps, and no violation is below a tolerance of NaN.
         goal = formulation.goal(qp, jnp.where(valid, tol, jnp.nan), jnp.where(valid, max_steps, 0))
-        fitted = read(formulation, qp, derivative.solve(kernel, X, qp, goal, guess, memory))
+        fitted = read(formulation, qp, goal, derivative.solve(kernel, X, qp, goal, guess, memory))
         code = jnp.where(valid, fitted.info.code, Status.INVALID_INPUT.value)
         return fitted._replace(info=fitted.info.replace(code=code))
 

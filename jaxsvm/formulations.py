@@ -33,7 +33,7 @@ class Formulation(PyTree):
         """A start for the QP from the coefficients of an earlier model."""
         return namespace(qp, dual_coef).broadcast_to(dual_coef[None], qp.target.shape)
 
-    def read(self, qp: QP, solution: Solution) -> tuple[Any, Any]:
+    def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Any, Any]:
         """The intercept, and the factor that turns the solution's scores into the model's."""
         return solution.offset.mean(), 1.0
 
@@ -101,7 +101,7 @@ class NuSVC(Formulation):
         xp = namespace(qp, dual_coef)
         return dual_coef[None] * 2 * qp.total[0] / xp.maximum(abs(dual_coef).sum(), 1e-30)
 
-    def read(self, qp: QP, solution: Solution) -> tuple[Any, Any]:
+    def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Any, Any]:
         xp = namespace(qp, solution)
         margin = (solution.offset[1] - solution.offset[0]) / 2
         factor = 1 / xp.where(margin > 1e-9, margin, 1)
@@ -152,11 +152,12 @@ class OneClass(Formulation):
 
     def goal(self, qp: QP, tol: Any, max_steps: Any) -> Goal:
         tol = tol * namespace(qp).minimum(qp.total[0], 1)  # a tiny nu makes every score tiny
-        return Goal(tol, tol, max_steps, False)
+        return Goal(0.75 * tol, 0.75 * tol, max_steps, False)  # `read` spends the rest
 
-    def read(self, qp: QP, solution: Solution) -> tuple[Any, Any]:
+    def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Any, Any]:
         # Rows on the boundary must not fall outside it through the tolerance or through rounding:
         # then only rows at their bound are outliers, and those are at most a fraction nu.
-        offset = solution.safe_offset[0]
-        rounding = np.finfo(offset.dtype).eps ** 0.75
-        return offset + rounding * abs(offset), 1.0
+        xp, offset = namespace(goal, solution), solution.safe_offset[0]
+        rounding = np.finfo(offset.dtype).eps ** 0.75 * abs(offset)
+        room = xp.where(solution.info.converged, goal.tol * 2 / 3, np.inf)
+        return offset + xp.minimum(rounding, room.astype(offset.dtype)), 1.0

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxsvm import fitting
 from jaxsvm.formulations import Formulation
+from jaxsvm.kernels import Kernel, Sigmoid
 from jaxsvm.model import Model
 from jaxsvm.multiclass import Split
 from jaxsvm.solver.host import Solver
@@ -107,7 +108,7 @@ def _follow(
     monitor: Monitor,
 ) -> Iterator[tuple[int, tuple[fitting.Fitted, float]]]:
     """Solve one binary problem for each formulation, by rising C, and time each."""
-    last = None
+    last, one_optimum = None, not _is_indefinite(solver.kernel)
     for j in np.argsort([getattr(formulation, "C", 0) for formulation in formulations]):
         if monitor.interrupted:
             return
@@ -116,8 +117,16 @@ def _follow(
         start = () if last is None else _carry_over(*last[1:], qp, formulation.C / last[0].C)
         goal = formulation.goal(qp, tol, options.max_steps(len(problem[0])))
         solution = solver.solve(qp, goal, monitor, *start)
-        last = (formulation, qp, solution) if solution.info.converged else None
-        yield j, (fitting.read(formulation, qp, solution), time.perf_counter() - began)
+        last = (formulation, qp, solution) if one_optimum and solution.info.converged else None
+        yield j, (fitting.read(formulation, qp, goal, solution), time.perf_counter() - began)
+
+
+def _is_indefinite(kernel: Kernel) -> bool:
+    """Whether the kernel is known to allow local optima, so that a fit depends on its start."""
+    negative = any(np.any(value < 0) for _, value in kernel.parameters())
+    return (
+        negative or isinstance(kernel, Sigmoid) or any(map(_is_indefinite, kernel.parts().values()))
+    )
 
 
 def _carry_over(old: QP, solution: Solution, qp: QP, ratio: float) -> tuple[Any, tuple[Any, Any]]:

@@ -192,6 +192,15 @@ def test_one_class_leaves_out_at_most_a_fraction_nu(rows, spread, nu):
     assert predict(model, [50, 50, 50]) == -1
 
 
+def test_one_class_with_huge_scores_keeps_its_intercept_within_tol():
+    X = clouds()[0]
+    far, weight = X + np.array([6e4, 0, 0]), np.full(SMALL, 50.0)
+    check_kkt(jaxsvm.fit_one_class(Linear(), far), far)
+    in_float32 = jax.jit(lambda X: jaxsvm.fit_one_class(RBF(0.01), X, sample_weight=weight))
+    with jax.enable_x64(False):
+        check_kkt(in_float32(X), X, sample_weight=weight)
+
+
 @both_solvers
 def test_an_infeasible_nu_is_refused_with_one_that_works(rows):
     X, y = clouds(rows)[0], np.arange(rows) < rows // 6 * 2

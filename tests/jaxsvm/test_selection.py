@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import svm
+from sklearn.metrics import f1_score, get_scorer
 from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit
 
 import jaxsvm
 from jaxsvm import grid_search
-from jaxsvm.kernels import RBF, Linear, Polynomial, Precomputed
+from jaxsvm.kernels import RBF, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.testing import check_kkt
 from tests.problems import LARGE, SMALL, clouds, data_for, fit
 
@@ -153,6 +154,18 @@ def test_bad_input_is_named(changes, message):
     X, y = clouds()
     with pytest.raises(ValueError, match=message):
         grid_search(**{"kernels": RBF(), "X": X, "y": y} | changes)
+
+
+@pytest.mark.parametrize("score", ["f1", f1_score, get_scorer("f1")])
+def test_a_score_of_another_kind_is_named(score):
+    with pytest.raises(TypeError, match=r"score must be a function of \(model"):
+        grid_search(RBF(), *clouds(), score=score)
+
+
+@pytest.mark.parametrize("kernel", [Sigmoid(1.0), Polynomial(gamma=1.0, coef0=-2.0)])
+def test_an_indefinite_kernel_scores_the_same_in_any_grid(kernel):
+    alone, among = (grid_search(kernel, *clouds(), Cs, score=mean_score) for Cs in ([9], [1, 9]))
+    np.testing.assert_array_equal(alone.scores[:, -1], among.scores[:, -1])
 
 
 def test_transforms_are_refused():
