@@ -29,6 +29,7 @@ _LARGEST_COPY = 2**26  # entries
 _NARROW, _WIDE = 256, 2048  # columns of a sparse matrix: made dense up to one, CG past the other
 _HEAVY = 64  # columns
 _TILE_ENTRIES = 2**19
+_FLOAT32_WIDTH, _FLOAT32_TRACE = 32, 1e6
 _CG_REDUCTION, _CG_STEPS = 1e-2, 1000
 
 
@@ -59,18 +60,28 @@ class _Centred(NamedTuple):
     def squared_norms(self) -> Array:
         return self._map(lambda tile: (tile * tile).sum(0))
 
-    def normal_matrix(self, weight: Array) -> Array:
-        def normal(tile: Array, root: Array) -> Array:
-            scaled = tile * root[None]
-            return sparse.inner(scaled, scaled)
+    def normal_matrix(self, weight: Array, trace: Array) -> Array:
+        def in_precision(dtype: type) -> Array:
+            def normal(tile: Array, root: Array) -> Array:
+                scaled = (tile * root[None]).astype(dtype)
+                return sparse.inner(scaled, scaled).astype(float)
 
-        return self._sum(normal, jnp.sqrt(weight), 2 * self.mean.shape)
+            return self._sum(normal, jnp.sqrt(weight), 2 * self.mean.shape)
 
-    def _map(self, function: Callable[[Array], Array]) -> Array:
+        if len(self.mean) < _FLOAT32_WIDTH:
+            return in_precision(float)
+        # Errors far below the identity that is added barely turn a step, and the next corrects it.
+        small = trace < _FLOAT32_TRACE
+        return lax.cond(small, lambda: in_precision(jnp.float32), lambda: in_precision(float))
+
+    def transposed(self) -> Array:
+        return self._map(lambda tile: tile, self.mean.shape)
+
+    def _map(self, function: Callable[[Array], Array], shape: tuple = ()) -> Array:
         def write(out: Array, tile: Array, start: Array, _: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(out, function(tile), start, 0)
+            return lax.dynamic_update_slice_in_dim(out, function(tile), start, len(shape))
 
-        return self._fold(write, jnp.zeros(self.rows))
+        return self._fold(write, jnp.zeros((*shape, self.rows)))
 
     def _sum(self, function: Callable[[Array, Array], Array], c: Array, shape: tuple) -> Array:
         def add(total: Array, tile: Array, start: Array, unseen: Array) -> Array:
@@ -107,7 +118,7 @@ class _Uncentred(NamedTuple):
     def squared_norms(self) -> Array:
         return sparse.squared_norms(self.X.astype(float))
 
-    def normal_matrix(self, weight: Array) -> Array:
+    def normal_matrix(self, weight: Array, _: Array) -> Array:
         return sparse.normal_matrix(self.X, weight)
 
 
@@ -195,8 +206,7 @@ def _prepare(X: Rows, takes_part: Array) -> _Features:
     if heavy is X and rows < width:
         gram = sparse.inner(heavy - mean[None], heavy - mean[None])
     elif columns is not None or rows * width <= _LARGEST_COPY:
-        # Products with it are four times as fast. The barrier stops XLA making it more than once.
-        copy = lax.optimization_barrier(heavy.T - mean[:, None])
+        copy = _Centred(heavy, mean).transposed()  # products with it are four times as fast
     return _Features(columns, mean, copy, gram, light_norms)
 
 
@@ -215,7 +225,7 @@ def _algebra(X: Rows, features: _Features, diagonal: Array) -> interior.Algebra:
         return heavy.matvec(heavy.rmatvec(c))
 
     def heavy_factor(weight: Array) -> Callable[[Array], Array]:
-        solve = interior.cholesky_solver(heavy.normal_matrix(weight))
+        solve = interior.cholesky_solver(heavy.normal_matrix(weight, (weight * diagonal).sum()))
         return lambda right: weight * (right - heavy.matvec(solve(heavy.rmatvec(weight * right))))
 
     if columns is None:
