@@ -114,6 +114,14 @@ def test_rank_deficient_float32_rows_in_tiles_without_a_copy(monkeypatch):
     assert ((coef != 0) & (np.abs(coef) != 10)).sum() > 20
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e2])
+def test_early_steps_in_float32_leave_collinear_columns_exact(scale):
+    levels = np.random.default_rng(0).integers(4, size=(900, 10))
+    X = np.eye(4)[levels].reshape(900, 40)
+    assert X.shape[1] >= linear._FLOAT32_WIDTH
+    solve(X * np.r_[np.full(8, scale), np.ones(32)], classification(noisy_labels(X), 1.0), 1e-8)
+
+
 def test_few_wide_rows():
     X = np.random.default_rng(0).normal(size=(40, 5000)) + 1e3
     solve(X, classification(noisy_labels(X), np.inf), 1e-8)

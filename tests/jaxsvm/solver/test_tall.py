@@ -64,7 +64,7 @@ def test_an_offset_changes_only_the_intercept():
 
 
 def test_the_whole_is_solved_if_most_rows_lie_on_the_margin(sizes):
-    check(jaxsvm.fit_svc(Linear(), X, NOISE > 1), X, NOISE > 1)
+    check(jaxsvm.fit_svc(Linear(), X, NOISE > 0.5), X, NOISE > 0.5)
     assert sizes[-1] >= ROWS
 
 
