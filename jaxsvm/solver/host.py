@@ -194,7 +194,7 @@ class Solver:
                     state = place.run_light(by_numpy[tally.phase], problem, state)
                 else:
                     given = problem, state, stored, work
-                    advanced = place.run(_advance, *given, donate=(2,), only_work=few)
+                    advanced, solution = place.run(_advance, *given, donate=(2,), only_work=few)
                     state, stored = advanced._replace(cache=None), advanced.cache
                     pace.end(float(Tally(*place.read(state.scalars)).work))
                 tally = Tally(*place.read(state.scalars))
@@ -204,7 +204,9 @@ class Solver:
             if isinstance(place, OnMesh) and place.mesh.is_multi_process:
                 raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        return (place.run_light if few else place.run)(certify.finish, problem, state), stop
+        if few or tally.phase != Phase.DONE:
+            solution = place.run_light(certify.finish, problem, state)
+        return solution, stop
 
     def _numpy_steps(self, problem: Problem, state: State) -> dict[Phase, Callable]:
         """The bookkeeping for `run_light`. Only its kernel entries are compiled."""
@@ -221,10 +223,12 @@ class Solver:
 
 def _advance(
     problem: Problem, state: State, stored: cache.Cache | None, budget: Any, only_work: bool
-) -> State:
+) -> tuple[State, Solution | None]:
     # The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C.
     phases = {} if only_work else steps.BOOKKEEPING
-    return steps.advance(problem, state._replace(cache=stored), budget, phases)
+    state = steps.advance(problem, state._replace(cache=stored), budget, phases)
+    # A call of its own for the solution would add a tenth to a small problem's time.
+    return state, None if only_work else certify.finish(problem, state)
 
 
 def _solve_linear(place: Any, X: Any, qp: QP, goal: Goal, monitor: Monitor) -> Solution:

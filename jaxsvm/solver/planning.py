@@ -26,7 +26,7 @@ def init(problem: Problem, coef: Array, known: Array, scores: Array, warm: Any) 
     size, team = geometry.size, geometry.team
     rows, pending = size * team.size, row_sums(coef) - known
     # A cached block is gathered from all over memory, and costs more than a computed one.
-    working_set = 128 if rows <= 2048 else 256 if geometry.cached else 512 if rows <= 5120 else 1024
+    working_set = 256 if rows <= 2048 or geometry.cached else 512 if rows <= 5120 else 1024
     tally = Tally._make([0] * len(Tally._fields))._replace(
         phase=xp.where(team.max(abs(pending).max()) == 0, Phase.PLAN.value, Phase.WORK.value),
         epoch=xp.where(warm, 1, -_RAMP if geometry.shrinks and rows >= _RAMP_ROWS else 0),

@@ -22,8 +22,9 @@ def states(monkeypatch):
     def spied(run):
         def spy(*args, **settings):
             result = run(*args, **settings)
-            if isinstance(result, State):
-                seen.append(result)
+            first = result[0] if type(result) is tuple else result
+            if isinstance(first, State):
+                seen.append(first)
             return result
 
         return spy
