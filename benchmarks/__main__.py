@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import derivatives, fits, scale, variety, workloads
-from benchmarks.measure import Settings, Table
+from benchmarks import chart, derivatives, fits, scale, variety, workloads
+from benchmarks.measure import Settings
 
 SUITES = {
     "fits": fits.run,
@@ -19,30 +19,6 @@ SUITES = {
     "scale": scale.exact,
     "nystroem": scale.approximate,
 }
-
-
-def draw(tables: list[Table], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    sizes = [len(table.rows) + 0.6 for table in tables]
-    figure = Figure(
-        figsize=(7.5, 0.6 + 0.24 * sum(sizes) + 0.3 * len(tables)), layout="constrained"
-    )
-    panels = figure.subplots(len(tables), sharex=True, height_ratios=sizes, squeeze=False)[:, 0]
-    for axes, table in zip(panels, tables, strict=True):
-        ratios = [row.speedup for row in table.rows]
-        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
-        bars = axes.barh(
-            [row.name for row in table.rows], [r - 1 for r in ratios], left=1, color=colours
-        )
-        axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=3)
-        axes.axvline(1, color="black", linewidth=1)
-        axes.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.margins(x=0.1)
-        axes.invert_yaxis()
-    panels[-1].set_xlabel("The fastest peer's time divided by jaxsvm's")
-    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -64,7 +40,7 @@ def main() -> None:
         for table in SUITES[name](Settings(arguments.data, arguments.quick)):
             print(table, flush=True)
             tables.append(table)
-    draw(tables, arguments.chart)
+    chart.draw(tables, arguments.chart)
 
 
 if __name__ == "__main__":

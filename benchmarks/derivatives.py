@@ -95,7 +95,7 @@ def run(settings: Settings) -> Iterator[Table]:
     rows = [
         Row(f"{n:,} rows", both, alone, "our fit", more) for n, (alone, both, more) in ours.items()
     ]
-    yield Table("Value and gradient, against the fit alone", rows, each=1 / 3)
+    yield Table("Value and gradient, against the fit alone", rows, each=1 / 3, has_peer=False)
     if importlib.util.find_spec("qpax") and not settings.quick:
         elapsed, slopes = isolated(_qpax, settings, 1000)
         row = Row("1,000 rows", ours[1000][1], elapsed, "qpax", {"The peer's gradient": slopes})

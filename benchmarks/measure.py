@@ -46,6 +46,7 @@ class Table:
     rows: list[Row]
     mean: float | None = None
     each: float | None = None
+    has_peer: bool = True  # or else it compares with a limit, or with another time of ours
 
     @property
     def geometric_mean(self) -> float:

@@ -35,7 +35,7 @@ def search(settings: Settings) -> Iterator[Table]:
     row = against("SVCCV", _search, settings, True, libraries=[SKLEARN])
     yield Table("18-point grid, against GridSearchCV(SVC(), n_jobs=2)", [row], each=8)
     row = against("GridSearchCV", _search, settings, False, libraries=[SKLEARN])
-    yield Table("The same grid, GridSearchCV around each SVC, compilation included", [row], each=2)
+    yield Table("GridSearchCV around each SVC, compilation included", [row], each=2)
 
 
 def _fit(library: str, name: str, settings: Settings, kernel: str) -> tuple[float, dict]:
@@ -76,7 +76,7 @@ def linear(settings: Settings) -> Iterator[Table]:
     if not settings.quick:
         small, large = (isolated(_tall, rows) for rows in (100_000, 1_000_000))
         row = Row("1,000,000 × 50", large, 15 * small, "15 times our 100,000 × 50")
-        yield Table("Linear kernel, growth with the rows", [row], each=1)
+        yield Table("Linear kernel, growth with the rows", [row], each=1, has_peer=False)
 
 
 def sparse(settings: Settings) -> Iterator[Table]:
@@ -138,4 +138,5 @@ def small(settings: Settings) -> Iterator[Table]:
         "The second call": measure.seconds(np.median(second)),
     }
     row = Row("5,000 rows", float(np.median(first)), 2.0, "the target", details)
-    yield Table("First fit and prediction in a new process, less the warm time", [row], each=1)
+    title = "First fit and prediction in a new process, less the warm time"
+    yield Table(title, [row], each=1, has_peer=False)
