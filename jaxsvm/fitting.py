@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,15 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.arrays import is_traced, namespace, to_ambient, under_transform
-from jaxsvm.formulations import Formulation, NuSVC
+from jaxsvm.formulations import Fitted, Formulation, NuSVC, read
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import Model, support_vectors_of
 from jaxsvm.multiclass import Split
+from jaxsvm.pairs import solve_small_pairs
 from jaxsvm.solver import derivative
 from jaxsvm.solver.host import Solver
 from jaxsvm.solver.monitor import Monitor
-from jaxsvm.solver.qp import QP
-from jaxsvm.solver.result import Goal, Solution
-from jaxsvm.status import ConvergenceWarning, FitInfo, FitInterrupted, Status
+from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
 from jaxsvm.threads import n_workers
 from jaxsvm.tiles import shift_concrete
 from jaxsvm.training import Options, Training
@@ -31,15 +30,6 @@ _ERRORS = (Status.NOT_SEPARABLE, Status.OVERFLOW)
 
 # A function of (status, message) that takes the place of the warning, in this thread only.
 warn_instead: ContextVar[Callable[[Status, str], None] | None] = ContextVar("warn", default=None)
-
-
-class Fitted(NamedTuple):
-    """One binary problem, or several along a first axis."""
-
-    coef: Any
-    intercept: Any
-    weights: Any
-    info: FitInfo
 
 
 def fit(
@@ -71,13 +61,6 @@ def report(info: Any) -> None:
             handler(info.status, info.status.message + detail)
         else:
             warnings.warn(info.status.message + detail, ConvergenceWarning, stacklevel=5)
-
-
-def read(formulation: Formulation, qp: QP, goal: Goal, solution: Solution) -> Fitted:
-    intercept, factor = formulation.read(qp, goal, solution)
-    info = solution.info.replace(kkt_violation=solution.info.kkt_violation * factor)
-    weights = None if solution.weights is None else solution.weights * factor
-    return Fitted(solution.coef.sum(0) * factor, intercept, weights, info)
 
 
 def solvers_for(training: Training, split: Split, options: Options) -> tuple[Any, list, bool]:
@@ -124,8 +107,10 @@ def _fit_on_host(
         goal = formulation.goal(qp, tol, options.max_steps(len(y)))
         return read(formulation, qp, goal, solver_for(index).solve(qp, goal, monitor, guess))
 
-    results = monitor.map(solve, range(split.n_problems), threads)
-    return assemble(formulation, training, split, rows, results)
+    results = solve_small_pairs(formulation, training, split, rows, tol, options, monitor)
+    rest = [index for index in range(split.n_problems) if index not in results]
+    results.update(zip(rest, monitor.map(solve, rest, threads), strict=True))
+    return assemble(formulation, training, split, rows, [results[i] for i in sorted(results)])
 
 
 def assemble(
@@ -133,8 +118,9 @@ def assemble(
 ) -> Model:
     """The model from each concrete problem's rows and result. It keeps the support vectors."""
     coef = np.zeros((training.n_rows, _n_columns(split, training)))
+    every = np.arange(training.n_rows)
     for index, (own, result) in enumerate(zip(rows, results, strict=True)):
-        coef[np.arange(training.n_rows)[own], split.column(index, training.y[own])] = result.coef
+        coef[every[own], split.column(index, training.y[own])] = result.coef
     support = np.flatnonzero(coef.any(1))
     coef = coef[support] if split.strategy else coef[support, 0]
     results = [result._replace(coef=None) for result in results]

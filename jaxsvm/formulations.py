@@ -3,7 +3,7 @@
 `y` is ±1 for a classifier, and `weight` is 0 for a row that takes no part.
 """
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jaxsvm.arrays import namespace
 from jaxsvm.pytree import PyTree
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution
+from jaxsvm.status import FitInfo
 from jaxsvm.validation import Checks
 
 
@@ -36,6 +37,22 @@ class Formulation(PyTree):
     def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Any, Any]:
         """The intercept, and the factor that turns the solution's scores into the model's."""
         return solution.offset.mean(), 1.0
+
+
+class Fitted(NamedTuple):
+    """One binary problem, or several along a first axis."""
+
+    coef: Any
+    intercept: Any
+    weights: Any
+    info: FitInfo
+
+
+def read(formulation: Formulation, qp: QP, goal: Goal, solution: Solution) -> Fitted:
+    intercept, factor = formulation.read(qp, goal, solution)
+    info = solution.info.replace(kkt_violation=solution.info.kkt_violation * factor)
+    weights = None if solution.weights is None else solution.weights * factor
+    return Fitted(solution.coef.sum(0) * factor, intercept, weights, info)
 
 
 def _bound(C: Any, weight: Any) -> Any:

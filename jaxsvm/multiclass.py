@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm.arrays import namespace
+from jaxsvm.arrays import is_traced, namespace
 from jaxsvm.model import CLASSIFIERS
 from jaxsvm.training import Training
 from jaxsvm.voting import opponents
@@ -28,8 +29,7 @@ class Split(NamedTuple):
         """The targets and weights of one problem. Rows of other classes get weight 0."""
         if self.first is None:
             return y, weight
-        xp = namespace(index, y, weight)
-        first, second = xp.asarray(self.first)[index], xp.asarray(self.second)[index]
+        xp, (first, second) = namespace(index, y, weight), self._classes(index)
         takes_part = (y == first) | (y == second) | (second < 0)
         return xp.where(y == first, 1.0, -1.0), xp.where(takes_part, weight, 0.0)
 
@@ -46,8 +46,7 @@ class Split(NamedTuple):
         """For rows of one problem, the column of `Model.dual_coef` that holds it."""
         if self.strategy != "ovo":
             return index + np.zeros(len(y), int)
-        xp = namespace(index, y)
-        first, second = xp.asarray(self.first)[index], xp.asarray(self.second)[index]
+        xp, (first, second) = namespace(index, y), self._classes(index)
         return xp.where(y == first, second - 1, first)
 
     def dual_coef(self, by_problem: Any, y: Any) -> Any:
@@ -56,6 +55,11 @@ class Split(NamedTuple):
             return by_problem.T if self.strategy else by_problem[0]
         pair = namespace(y).asarray(opponents(self.second[-1] + 1)[0])
         return by_problem[pair[y], np.arange(len(y))[:, None]]
+
+    def _classes(self, index: Any) -> tuple[Any, Any]:
+        if is_traced(index):
+            return jnp.asarray(self.first)[index], jnp.asarray(self.second)[index]
+        return self.first[index], self.second[index]  # an array each time would be quadratic
 
 
 def split_task(task: str, training: Training, strategy: str = "ovo") -> Split:

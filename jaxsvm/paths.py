@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxsvm import fitting
-from jaxsvm.formulations import Formulation
+from jaxsvm.formulations import Fitted, Formulation, read
 from jaxsvm.kernels import Kernel, Sigmoid
 from jaxsvm.model import Model
 from jaxsvm.multiclass import Split
@@ -68,7 +68,7 @@ def fit_paths(
             return
         solver_for, rows, problem_threads = fitting.solvers_for(trainings[group[0]], split, options)
 
-        def solve_problem(index: int) -> list[dict[int, tuple[fitting.Fitted, float]]]:
+        def solve_problem(index: int) -> list[dict[int, tuple[Fitted, float]]]:
             solver, own, paths = solver_for(index), rows[index], []
             for i in group:
                 problem = split.problem(index, trainings[i].y[own], trainings[i].weight[own])
@@ -106,7 +106,7 @@ def _follow(
     tol: float,
     options: Options,
     monitor: Monitor,
-) -> Iterator[tuple[int, tuple[fitting.Fitted, float]]]:
+) -> Iterator[tuple[int, tuple[Fitted, float]]]:
     """Solve one binary problem for each formulation, by rising C, and time each."""
     last, one_optimum = None, not _is_indefinite(solver.kernel)
     for j in np.argsort([getattr(formulation, "C", 0) for formulation in formulations]):
@@ -118,7 +118,7 @@ def _follow(
         goal = formulation.goal(qp, tol, options.max_steps(len(problem[0])))
         solution = solver.solve(qp, goal, monitor, *start)
         last = (formulation, qp, solution) if one_optimum and solution.info.converged else None
-        yield j, (fitting.read(formulation, qp, goal, solution), time.perf_counter() - began)
+        yield j, (read(formulation, qp, goal, solution), time.perf_counter() - began)
 
 
 def _is_indefinite(kernel: Kernel) -> bool:

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.arrays import namespace
-from jaxsvm.kernels import Kernel, Lookup
+from jaxsvm.kernels import Kernel, Linear, Lookup
 from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
 from jaxsvm.solver.geometry import Geometry, has_float32, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
 from jaxsvm.solver.team import SOLO, Team
-from jaxsvm.sparse import SparseRows
+from jaxsvm.sparse import SparseRows, rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import whole_gram
 
@@ -85,6 +85,15 @@ def advance(problem: Problem, state: State, budget: Any, phases: dict[Phase, Cal
 def small_gram(kernel: Kernel, X: Any) -> Array:
     X = X.astype(float)
     return whole_gram(kernel, X, X)
+
+
+def small_by_smo(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Any) -> tuple[Solution, Array]:
+    """A small problem from its rows, in one step. It also gives the Gram matrix."""
+    K = small_gram(kernel, X)
+    solution = small.by_smo(K, qp, goal, start)
+    if isinstance(kernel, Linear):
+        solution = solution._replace(weights=rmatvec(X, solution.coef.sum(0)))
+    return solution, K
 
 
 def linear_at_once(X: Any, qp: QP, goal: Goal) -> Solution:

@@ -14,7 +14,6 @@ from jaxsvm.solver import cache, certify, planning, small, steps
 from jaxsvm.solver.qp import QP, feasible_point
 from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State
-from jaxsvm.sparse import rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -49,13 +48,10 @@ def _solve(
 
 
 def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> Solution:
-    K, is_linear = steps.small_gram(kernel, X), isinstance(kernel, Linear)
-    solution = small.by_smo(K, qp, goal, start)
-    if is_linear:
-        solution = solution._replace(weights=rmatvec(X, solution.coef.sum(0)))
+    solution, K = steps.small_by_smo(kernel, X, qp, goal, start)
 
     def by_interior(solution: Solution) -> Solution:
-        if is_linear:
+        if isinstance(kernel, Linear):
             return steps.linear_at_once(X, qp, goal)
         return small.by_interior(K, qp, goal, solution)
 
