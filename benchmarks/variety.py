@@ -1,4 +1,4 @@
-"""Cases that the solver was not tuned on: other pairs, sizes, parameters, imbalance and noise."""
+"""Cases beside the main ones: other pairs, sizes, parameters, imbalance and noise."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,8 @@ VARIANTS = {
     "adult, C=30": ("adult", None, 6000, "SVC", {"C": 30.0}),
     "fashion, odd against even": ("fashion-10k", "parity", 6000, "SVC", {}),
     "digits, 45 small pairs": ("digits", None, 1797, "SVC", {}),
+    "generated, 60 classes": ("classes-60", None, 6000, "SVC", {}),
+    "generated, 100 classes": ("classes-100", None, 2000, "SVC", {}),
     "housing, C=30": ("housing", None, 6000, "SVR", {"C": 30.0}),
     "housing, nu-SVR": ("housing", None, 6000, "NuSVR", {}),
 }
