@@ -40,8 +40,8 @@ def solutions(
 ) -> Iterator[Solution]:
     """The sample's solution, which oversteps the bounds, and then better ones.
 
-    None is final if a part was stopped, or if only the whole will do, as when no hyperplane beats
-    a constant, and so most rows lie on the margin.
+    They end without a final one if a part is stopped, or if only the whole will do, as when no
+    hyperplane beats a constant, and so most rows lie on the margin.
     """
     size = _part_size(*X.shape)
     # Coefficients that sum to 0 allow a shift, and then the merged rows lose no digits.

@@ -23,14 +23,15 @@ def virtual_devices():
     mesh, shards, run = jax.make_mesh((2, 2), ("a", "b")), {}, placement.OnMesh.run
 
     def spy(*args, **settings):
-        state = run(*args, **settings)
+        result = run(*args, **settings)
+        state = result[0] if type(result) is tuple else result
         if getattr(state, "cache", None) is not None:
             shards["cache"] = [
                 shard.data.shape[-1] for shard in state.cache.rows.addressable_shards
             ]
         elif hasattr(state, "pending"):
             shards.setdefault("scores", [s.data.shape[-1] for s in state.scores.addressable_shards])
-        return state
+        return result
 
     placement.OnMesh.run = spy
     model = jaxsvm.fit_svc(RBF(), X, y, mesh=mesh)
