@@ -38,6 +38,8 @@ def main() -> None:
     tables = []
     for name in arguments.only or list(SUITES)[:-2]:
         for table in SUITES[name](Settings(arguments.data, arguments.quick)):
+            if arguments.quick:  # the targets are set for the full sizes
+                table.mean = table.each = None
             print(table, flush=True)
             tables.append(table)
     chart.draw(tables, arguments.chart)
