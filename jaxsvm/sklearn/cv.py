@@ -81,7 +81,7 @@ class BaseGridSVM(BaseEstimator):
         self._check_refit(names)
 
         found: dict[str, Any] = {"cv_results_": results, "n_splits_": len(outcomes[0])}
-        found["scorer_"] = scorers.get("score", scorers)
+        found["scorer_"] = scorers["score"] if list(scorers) == ["score"] else scorers
         found["multimetric_"] = names != ["score"]
         metric = self.refit if found["multimetric_"] else "score"
         if callable(self.refit):
@@ -108,12 +108,10 @@ class BaseGridSVM(BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The score of `best_estimator_`, by the measure that chose it."""
         best = self._best()
-        scorers = self.scorer_ if isinstance(self.scorer_, dict) else {"score": self.scorer_}
         name = self.refit if self.multimetric_ else "score"
-        scores, errors = _apply(scorers, best, X, y, sample_weight)
-        if errors and name not in scores:
-            raise errors.get(name) or errors["score"]
-        return scores[name]
+        scorer = self.scorer_[name] if isinstance(self.scorer_, dict) else self.scorer_
+        value = _apply(scorer, best, X, y, sample_weight)
+        return value[name] if isinstance(value, dict) else value
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -181,7 +179,7 @@ class BaseGridSVM(BaseEstimator):
             held = _safe_indexing(X, test), _safe_indexing(targets, test)
             held_weight = None if sample_weight is None else weight[test]
             with config_context(**config):  # it does not reach other threads by itself
-                scores, errors = _apply(scorers, estimator, *held, held_weight)
+                scores, errors = _try_each(scorers, estimator, *held, held_weight)
             return _Scored(scores, errors, time.perf_counter() - began)
 
         progress = None if self.verbose is None else bool(self.verbose)
@@ -302,13 +300,18 @@ def _scorers(estimator: Any, scoring: Any) -> dict[str, Callable]:
     return {name: check_scoring(estimator, scorer) for name, scorer in named.items()}
 
 
-def _apply(scorers: dict, estimator: Any, X: Any, y: Any, weight: Any) -> tuple[dict, dict]:
-    """Scores and errors by name. As in `GridSearchCV`, weights go to the scorers that take them."""
+def _apply(scorer: Callable, estimator: Any, X: Any, y: Any, weight: Any) -> Any:
+    """As in `GridSearchCV`, the weights go only to a scorer that takes them."""
+    weighted = weight is not None and _takes_weights(scorer)
+    return scorer(estimator, X, y, **({"sample_weight": weight} if weighted else {}))
+
+
+def _try_each(scorers: dict, estimator: Any, X: Any, y: Any, weight: Any) -> tuple[dict, dict]:
+    """The scores and the errors, by name."""
     scores, errors = {}, {}
     for name, scorer in scorers.items():
-        weighted = weight is not None and _takes_weights(scorer)
         try:
-            value = scorer(estimator, X, y, **({"sample_weight": weight} if weighted else {}))
+            value = _apply(scorer, estimator, X, y, weight)
             scores.update(value if isinstance(value, dict) else {name: value})
         except Exception as error:
             # As text, because the frames would keep every fold and its model in memory.

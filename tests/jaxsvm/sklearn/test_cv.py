@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn import clone, svm
 from sklearn.exceptions import FitFailedWarning, NotFittedError
-from sklearn.metrics import make_scorer
+from sklearn.metrics import f1_score, make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -113,6 +113,11 @@ def test_refit_may_be_off_or_a_function():
         search.predict(X)
     with pytest.raises(NotFittedError):
         SVCCV().predict(X)
+
+
+def test_score_uses_the_refit_metric_beside_one_named_score():
+    search = SVCCV(CS, GAMMAS, scoring={"score": "accuracy", "f1": "f1"}, refit="f1").fit(X, Y)
+    assert search.score(X, Y) == f1_score(Y, search.predict(X)) != np.mean(search.predict(X) == Y)
 
 
 def test_scorers_get_the_targets_as_given():
