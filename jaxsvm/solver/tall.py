@@ -62,7 +62,7 @@ def solutions(
     found, scores = solve_and_score(sample, part)
     coef, offset = np.zeros_like(qp.target), found.offset - origin @ found.weights
     coef[:, rows] = found.coef
-    # If the sample has no hard margin, then neither has the whole.
+    # The sample's optimum is not the whole's. But if it has no hard margin, neither has the whole.
     info = found.info.replace(code=found.info.code or np.float64(Status.STALLED))
     yield found._replace(coef=coef, scores=scores, offset=offset, safe_offset=offset, info=info)
 

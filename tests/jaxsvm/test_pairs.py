@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxsvm
 from jaxsvm import fitting, pairs
-from jaxsvm.kernels import RBF, Linear
+from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.testing import check_kkt
 from tests.problems import PARAMETERS, fit
 
@@ -48,6 +48,28 @@ def test_pairs_that_smo_cannot_finish_are_solved_alone(together):
     model = jaxsvm.fit_svc(Linear(), stretched, Y)
     assert 0 < together[0] < 28
     check_kkt(model, stretched, Y)
+
+
+def test_an_offset_like_that_of_timestamps(together, either_precision):
+    far = X + np.array([1e9, 0, 0])
+    scores = [jaxsvm.binary_scores(jaxsvm.fit_svc(RBF(0.5), Z, Y), Z) for Z in (X, far)]
+    assert together == [28, 28]
+    assert_allclose(*scores, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [X.round(), np.ones_like(X)], ids=["repeated", "all equal"])
+def test_repeated_rows(rows, together, either_precision):
+    check_kkt(jaxsvm.fit_svc(RBF(0.5), rows, Y), rows, Y)
+    assert together[0] > 20
+
+
+@pytest.mark.parametrize(
+    ("kernel", "C", "message"),
+    [(Linear(), np.inf, "cannot separate"), (Polynomial(degree=30, gamma=1e20), 1, "overflowed")],
+)
+def test_a_problem_without_a_solution_is_an_error(kernel, C, message, either_precision):
+    with pytest.raises(ValueError, match=message):
+        jaxsvm.fit_svc(kernel, X, Y, C=C)
 
 
 @pytest.mark.parametrize(

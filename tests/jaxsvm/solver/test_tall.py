@@ -64,6 +64,7 @@ def test_an_offset_changes_only_the_intercept():
 
 
 def test_the_whole_is_solved_if_most_rows_lie_on_the_margin(sizes):
+    check(jaxsvm.fit_svc(Linear(), X, NOISE > 1), X, NOISE > 1)  # rounding decides its route
     check(jaxsvm.fit_svc(Linear(), X, NOISE > 0.5), X, NOISE > 0.5)
     assert sizes[-1] >= ROWS
 
@@ -90,6 +91,13 @@ def test_a_time_limit_keeps_the_last_finished_part(sizes, monkeypatch):
     with pytest.warns(jaxsvm.ConvergenceWarning, match="time limit"):
         model = jaxsvm.fit_svc(Linear(), X + 5, Y)
     check_rough(model, X + 5)
+
+
+def test_no_time_at_all_leaves_a_model(sizes):
+    with pytest.warns(jaxsvm.ConvergenceWarning, match="time limit"):
+        model = jaxsvm.fit_svc(Linear(), X, Y, time_limit=0)
+    assert len(sizes) == 1
+    np.testing.assert_allclose(model.dual_coef @ model.support_vectors, model.weights, atol=1e-8)
 
 
 def test_ctrl_c_between_parts_leaves_a_model(monkeypatch):
