@@ -11,28 +11,30 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxsvm import numpy_scores, voting
+from jaxsvm import blocks, numpy_scores, voting
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
+from jaxsvm.distances import products_suffice
 from jaxsvm.expansion import Expansion, layout
-from jaxsvm.kernels import Kernel, Linear, Precomputed
-from jaxsvm.model import Model
+from jaxsvm.kernels import Precomputed, is_linear
+from jaxsvm.model import Model, combine
 from jaxsvm.precision import float64
-from jaxsvm.solver.geometry import has_float32, has_light_features, working_features
+from jaxsvm.solver.geometry import has_light_features
 from jaxsvm.solver.placement import check_mesh
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.threads import map_in_threads
-from jaxsvm.tiles import origin_of
-from jaxsvm.validation import is_scipy
+from jaxsvm.tiles import origin_of, tolerance_for
+from jaxsvm.validation import Checks, is_scipy
 
 _BATCH_NUMBERS = 1 << 23
-_NEAR = 1e4  # the squared distance from the origin beyond which cancellation matters
+_NEAR = 1e4  # the r² from the origin beyond which float32 errors are too large to be linear
 _NUMPY_VOTES = 1 << 14
 _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
 
 def on_host(model: Model) -> Model:
-    """The model with NumPy leaves. One that came out of a transform has JAX arrays."""
+    """The model, checked, with NumPy leaves. One that came out of a transform has JAX arrays."""
+    _remember(model, "checked", lambda: Checks().kernel(model.kernel, model.n_features))
     if isinstance(model.dual_coef, np.ndarray) and not isinstance(model.support_vectors, Array):
         return model
     return _remember(model, "host", lambda: jax.tree.map(np.asarray, model))
@@ -42,11 +44,16 @@ def evaluate(
     model: Model, X: Any, finish: Callable | None, mesh: Mesh | None, in_numpy: bool = False
 ) -> np.ndarray:
     """The scores of X, passed through `finish(scores, calibration, multiclass)` if it is given."""
-    if isinstance(model.kernel, Linear | Precomputed) or len(model.dual_coef) == 0:
-        weights = _remember(model, "weights", lambda: _affine_weights(model))
-        values = X @ weights + model.intercept
-    elif in_numpy or numpy_scores.beats_a_call(model, X):
-        prepared = _remember(model, "numpy", lambda: numpy_scores.prepare(model))
+    if len(model.dual_coef) == 0:
+        values = np.zeros((X.shape[0], *np.shape(model.intercept))) + model.intercept
+    elif is_linear(model.kernel):
+        values = X @ _remember(model, "weights", lambda: model.weights.T) + model.intercept
+    elif isinstance(model.kernel, Precomputed):
+        columns = X[:, model.support_vectors[:, 0].astype(int)]
+        values = combine(model, columns.T, model.dual_coef).T + model.intercept
+    elif (in_numpy or numpy_scores.beats_a_call(model, X)) and (
+        prepared := _remember(model, "numpy", lambda: numpy_scores.prepare(model))
+    ):
         values = numpy_scores.scores(model, prepared, X)
     else:
         score = functools.partial(_compiled(_scores, mesh), _expansion(model, False))
@@ -65,10 +72,11 @@ def evaluate(
 
 def screen(model: Model, X: Any, mesh: Mesh | None = None) -> np.ndarray:
     """Each row's class index by float32 scores, or -1 where only float64 can tell."""
-    if X.shape[0] * len(model.dual_coef) < _SCREENING_ENTRIES or not has_float32(model.kernel):
+    few = X.shape[0] * len(model.dual_coef) < _SCREENING_ENTRIES
+    if few or not blocks.has_approximation(model.kernel):
         return np.full(X.shape[0], -1)
     classify = _compiled(_screen, mesh, multiclass=model.multiclass)
-    size = _error_size(model)
+    size = _remember(model, "error size", lambda: _error_size(model))
     return _in_batches(model, X, functools.partial(classify, (_expansion(model, True), size)), mesh)
 
 
@@ -83,15 +91,6 @@ def _error_size(model: Model) -> float:
     else:
         total = np.sqrt(2 * (size * size).sum(0).max()) + size.sum(0).max() / 4
     return total + abs(model.intercept).max()
-
-
-def _affine_weights(model: Model) -> np.ndarray:
-    if isinstance(model.kernel, Linear) and len(model.dual_coef):
-        return model.weights.T
-    weights = np.zeros((model.n_features, *np.shape(model.intercept)))
-    if len(model.dual_coef):
-        np.add.at(weights, model.support_vectors[:, 0].astype(int), model.problem_coef)
-    return weights
 
 
 def _remember(model: Model, name: str, compute: Callable[[], Any]) -> Any:
@@ -123,26 +122,31 @@ def _expansion(model: Model, fast: bool) -> Expansion:
             order = np.arange(len(raw.coef), dtype=np.int32)
             np.random.default_rng(0).shuffle(order[: raw.count])
             raw = raw.replace(coef=raw.coef[order])
-        if has_light_features(model.kernel, raw.features):
-            with np.errstate(all="ignore"):
-                expansion = _with_features(raw, order, fast)
-        else:
-            expansion = _compiled(_with_features, None, fast=fast)(raw, order)
-        if fast or (has_float32(model.kernel) and np.asarray(expansion.features[1]).max() < _NEAR):
-            return expansion.replace(kernel=expansion.kernel.rough())
-        return expansion
+        if blocks.has_approximation(model.kernel):
+            given = raw, order, np.float32 if fast else float
+            if has_light_features(model.kernel, raw.features):
+                with np.errstate(all="ignore"):
+                    expansion = _approximate(*given)
+            else:
+                expansion = _compiled(_approximate, None, dtype=given[2])(raw, order)
+            tolerance = tolerance_for(model.dual_coef)
+            if fast or products_suffice(
+                expansion.features, blocks.lipschitz(model.kernel), tolerance
+            ):
+                return expansion
+        return _compiled(_with_features, None)(raw)
 
     return _remember(model, f"expansion {fast}", build)
 
 
-def _with_features(raw: Expansion, order: Any, fast: bool) -> Expansion:
-    features: Callable[[Kernel, Any, Any], Any] = working_features if fast else _exact_features
+def _approximate(raw: Expansion, order: Any, dtype: type) -> Expansion:
     Z = raw.features if order is None else take(raw.features, order)
-    return raw.replace(features=features(raw.kernel, Z, raw.origin))
+    features = blocks.approximate_features(raw.kernel, Z, raw.origin, dtype)
+    return raw.replace(features=features, approximate=True)
 
 
-def _exact_features(kernel: Kernel, Z: Any, origin: Any) -> Any:
-    return kernel.features(Z.astype(float), origin)
+def _with_features(raw: Expansion) -> Expansion:
+    return raw.replace(features=blocks.features(raw.kernel, raw.features.astype(float), raw.origin))
 
 
 def _scores(expansion: Expansion, X: Any) -> Array:
@@ -155,11 +159,10 @@ def _finished(calibration: Any, scores: Array, finish: Callable, multiclass: str
 
 def _screen(shared: tuple[Expansion, Any], X: Any, multiclass: str | None) -> Array:
     expansion, size = shared
-    X, norms = working_features(expansion.kernel, X, expansion.origin)
-    origin = None if expansion.origin is None else jnp.zeros(X.shape[1], X.dtype)
-    scores = expansion.replace(origin=origin).scores(X).astype(X.dtype)
+    norms = blocks.approximate_features(expansion.kernel, X, expansion.origin, np.float32).norms
+    scores = expansion.scores(X).astype(np.float32)
     error = jnp.where(norms < _NEAR, 2.0**-19 * size * (1 + norms), jnp.inf)
-    return voting.certain_winner(scores, error.astype(X.dtype), multiclass)
+    return voting.certain_winner(scores, error.astype(np.float32), multiclass)
 
 
 @functools.cache

@@ -7,11 +7,12 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.arrays import namespace
-from jaxsvm.kernels import Features, Kernel
+from jaxsvm.blocks import Features
+from jaxsvm.kernels import Kernel
 from jaxsvm.model import Model
-from jaxsvm.pytree import PyTree
+from jaxsvm.pytree import PyTree, static
 from jaxsvm.tiles import kernel_sums, tile_shape
-from jaxsvm.voting import opponents
+from jaxsvm.voting import sum_sides
 
 _CLASS_TILE = 64
 
@@ -28,6 +29,7 @@ class Expansion(PyTree):
     intercept: Any
     count: Any
     tile_class: Any
+    approximate: bool = static(False)  # whether `features` are approximate ones
 
     def scores(self, X: Any) -> Array:
         """The scores of every binary problem."""
@@ -48,12 +50,9 @@ class Expansion(PyTree):
             (height, width),
             (None, self.count),
             segments,
+            self.approximate,
         )
-        if segments:
-            pair = opponents(segments[1])[0].ravel()
-            both_sides = np.argsort(pair, kind="stable").reshape(-1, 2).T
-            sums = sums.reshape(len(sums), -1)
-            sums = sums[:, both_sides[0]] + sums[:, both_sides[1]]
+        sums = sum_sides(sums) if segments else sums
         return sums + jnp.asarray(self.intercept, sums.dtype)[None]
 
 

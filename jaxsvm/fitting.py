@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.arrays import is_traced, namespace, to_ambient, under_transform
+from jaxsvm.blocks import for_transform
 from jaxsvm.formulations import Fitted, Formulation, NuSVC, read
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import Model, support_vectors_of
@@ -22,7 +23,6 @@ from jaxsvm.solver.host import Solver
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
 from jaxsvm.threads import n_workers
-from jaxsvm.tiles import shift_concrete
 from jaxsvm.training import Options, Training
 from jaxsvm.validation import Checks
 
@@ -45,18 +45,19 @@ def fit(
         model = _fit_on_host(formulation, training, split, tol, options, start, monitor)
     if monitor.interrupted:
         raise FitInterrupted(model)
-    report(model.info)
+    report(model.info, tol)
     return model
 
 
-def report(info: Any) -> None:
+def report(info: Any, tol: float) -> None:
     """Raise if a concrete fit has no solution, and warn if it did not reach it."""
     for error in _ERRORS:
         if np.any(info.code == error):
             raise ValueError(error.message)
     if not np.all(info.converged):
         violation = np.max(info.kkt_violation)
-        detail = f" The KKT violation is {violation:.3g}." if np.isfinite(violation) else ""
+        # A smaller figure is not the reason: it is out of date, or lost in rounding error.
+        detail = f" The KKT violation is {violation:.3g}." if tol < violation < np.inf else ""
         if handler := warn_instead.get():
             handler(info.status, info.status.message + detail)
         else:
@@ -140,7 +141,7 @@ def _fit_traced(
         raise ValueError("time_limit and mesh need concrete arrays, outside any JAX transform.")
     check_problems(formulation, training, split)
     kernel, X = training.solver_input()
-    given = formulation, kernel, *shift_concrete(kernel, X), training.y, training.weight
+    given = formulation, kernel, for_transform(kernel, X), training.y, training.weight
     limits = tol, options.max_steps(training.n_rows), training.checks.valid
     fitted = _solve_all(*to_ambient((*given, *limits, start)), split, options.memory_budget)
     return _model(formulation, training, split, np.arange(training.n_rows), fitted)

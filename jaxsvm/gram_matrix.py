@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsvm import blocks
 from jaxsvm.arrays import bucket, pad_rows, to_ambient, under_transform
+from jaxsvm.distances import Method, Tolerance, products_suffice
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.precision import float64
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.threads import map_in_threads
-from jaxsvm.tiles import shift_concrete, whole_gram
-from jaxsvm.training import adapt_kernel
-from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.tiles import ENTRY_ERROR, origin_of, whole_gram
+from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
 
 MAX_BYTES = 64 << 30
 _SIDE = 840  # of a tile; a power of two would be three times slower to transpose
@@ -27,7 +28,9 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     Concrete arrays give a NumPy array, computed in float64. A matrix of more than 64 GiB, or more
     than the machine's memory, is refused.
     """
-    symmetric = Z is None
+    symmetric, names = Z is None, (column_names(X), column_names(Z))
+    if all(names) and names[0] != names[1]:
+        raise ValueError(f"X has the columns {list(names[0])}, but Z has {list(names[1])}.")
     X = as_rows(X)
     Z = X if symmetric else as_rows(Z, "Z")
     if X.shape[1] != Z.shape[1]:
@@ -38,12 +41,13 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
         raise TypeError("With Precomputed(), X is the Gram matrix already.")
     advice = "fit_svc and decision_function never form it: give them the kernel and the rows."
     refuse_if_too_large(X.shape[0], Z.shape[0], advice)
-    checks.finite_rows(X)
-    kernel = adapt_kernel(kernel, Z, checks.finite_rows(Z, "Z"))
+    Checks().finite_rows(X)
+    Checks().finite_rows(Z, "Z")
     traced = under_transform(kernel, X, Z)
     X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
     if traced:
-        return whole_gram(*to_ambient((kernel, *shift_concrete(kernel, X, Z))))
+        kernel, X, Z = to_ambient((kernel, *(blocks.for_transform(kernel, A) for A in (X, Z))))
+        return checks.unless_invalid(whole_gram(kernel, X, Z, ENTRY_ERROR))
     return _in_tiles(kernel, X, Z, symmetric)
 
 
@@ -60,14 +64,25 @@ def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:
 
 
 @functools.partial(jax.jit, donate_argnums=3, keep_unused=True)
-def _block(kernel: Kernel, X: Any, Z: Any, spent: Any) -> Any:
+def _block(kernel: Kernel, X: Any, Z: Any, spent: Any, tolerance: Tolerance) -> Any:
     """The result takes over the memory of `spent`: new memory would cost a third of the time."""
-    return whole_gram(kernel, X.astype(float), Z.astype(float))
+    return whole_gram(kernel, X.astype(float), Z.astype(float), tolerance)
+
+
+@np.errstate(all="ignore")
+def _tolerance(kernel: Kernel, X: Any, Z: Any) -> Tolerance:
+    """Ordinary rows are known beforehand to need no differences, and then none are compiled."""
+    if not blocks.has_approximation(kernel):
+        return ENTRY_ERROR
+    points = blocks.approximate_features(kernel, Z, origin_of(Z, X), float)
+    # Each tile has an origin of its own, which can be twice as far from a row as this one.
+    suffice = products_suffice(points, 4 * blocks.lipschitz(kernel), ENTRY_ERROR)
+    return Method.PRODUCTS if suffice else ENTRY_ERROR
 
 
 def _in_tiles(kernel: Kernel, X: Any, Z: Any, symmetric: bool) -> np.ndarray:
     """Threads share the tiles, since storing one keeps only one core busy."""
-    K = np.empty((len(X), len(Z)))
+    K, tolerance = np.empty((len(X), len(Z))), _tolerance(kernel, X, Z)
     height, width = (min(_SIDE, bucket(max(len(rows), 1))) for rows in (X, Z))
 
     def store(i: int, j: int, block: np.ndarray) -> None:
@@ -84,7 +99,7 @@ def _in_tiles(kernel: Kernel, X: Any, Z: Any, symmetric: bool) -> np.ndarray:
             rows = jax.device_put(pad_rows(X[i : i + height], height))
             block = np.zeros((height, width))
             for j in range(0, i + 1 if symmetric else len(Z), width):
-                block = _block(kernel, rows, columns[j // width], block)
+                block = _block(kernel, rows, columns[j // width], block, tolerance)
                 store(i, j, np.asarray(block))
 
     with float64():

@@ -1,22 +1,21 @@
 """Kernels: immutable pytrees that say how alike two points are.
 
 To write one, wrap a function of two points in `Custom`, or subclass `Kernel` with annotated
-fields and a `__call__`.
+fields and a `__call__`. That method alone defines a kernel. `jaxsvm.blocks` has faster forms, which
+it uses only where `built_in_type` shows that the definition is one of those below.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxsvm import sparse
-from jaxsvm.arrays import namespace
-from jaxsvm.exponential import decay
+from jaxsvm.arrays import is_traced, namespace
 from jaxsvm.pytree import PyTree, static
 
 __all__ = [
@@ -36,13 +35,6 @@ __all__ = [
     "Sum",
 ]
 
-# Per-row data in the form that a kernel multiplies fastest: a pytree whose leaves have one row
-# for each point.
-Features = Any
-
-_PAIR_BATCH_ENTRIES = 1 << 22
-_FEW_COLUMNS = 191
-
 
 @dataclass_transform(frozen_default=True)
 class Kernel(PyTree):
@@ -50,48 +42,20 @@ class Kernel(PyTree):
 
     __array_ufunc__ = None  # so that `numpy_scalar * kernel` reaches `__rmul__`
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not hasattr(cls.__call__, "accepts_matrices"):
+            cls.__call__ = _accepting_matrices(cls.__call__)  # type: ignore[method-assign]
+
     def __post_init__(self) -> None:
-        for name, value in self._own_parameters():
+        for name, value in own_parameters(self):
             # One array, not a tree of numbers; and a copy, which the caller cannot change.
             if isinstance(value, list | tuple | np.ndarray):
                 object.__setattr__(self, name, namespace(value).array(value, float))
 
     def __call__(self, x: Any, z: Any) -> Array:
-        """The kernel's value at two points."""
-        if type(self).block is Kernel.block:
-            raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
-        for name, value in self.parameters():
-            require_number(name, value)
-        X, Z = jnp.atleast_2d(jnp.asarray(x) * 1.0, jnp.asarray(z) * 1.0)
-        origin = lax.stop_gradient(Z[0])
-        return self.block(self.features(X, origin), self.features(Z, origin))[0, 0]
-
-    def features(self, X: Any, origin: Array | None) -> Features:
-        """Prepare rows for `block`. Both sides share an `origin`, a point near the data."""
-        return X
-
-    def block(self, left: Features, right: Features) -> Array:
-        """The kernel between every row of `left` and every row of `right`."""
-        if isinstance(left, sparse.SparseRows) or isinstance(right, sparse.SparseRows):
-            raise TypeError("A kernel of your own needs dense rows: pass X.toarray().")
-        # A function of two points may build a vector for each pair, so rows go in batches.
-        batch = max(1, _PAIR_BATCH_ENTRIES // max(1, right.size))
-        row = jax.checkpoint(lambda x: jax.vmap(lambda z: self(x, z))(right))
-        with jax.default_matmul_precision("highest"):
-            values = lax.map(row, left, batch_size=min(batch, len(left)))
-        if values.ndim != 2:
-            raise ValueError(f"A kernel must return a scalar, not shape {values.shape[2:]}.")
-        return values.astype(left.dtype)
-
-    @property
-    def stationary(self) -> bool:
-        """Whether moving both points by the same vector leaves the kernel as it is."""
-        parts = self.parts().values()
-        return bool(parts) and all(part.stationary for part in parts)
-
-    def rough(self) -> "Kernel":
-        """A faster twin, with the same features, for callers that bound its rounding error."""
-        return self
+        """The kernel's value at two points. Given matrices, it is `jaxsvm.gram` of their rows."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
 
     def parts(self) -> dict[str, "Kernel"]:
         """The kernels that this one is made of, by field name."""
@@ -100,11 +64,7 @@ class Kernel(PyTree):
     def parameters(self) -> list[tuple[str, Any]]:
         """The names and values of the built-in parameters, those of its parts included."""
         inner = [item for part in self.parts().values() for item in part.parameters()]
-        return self._own_parameters() + inner
-
-    def _own_parameters(self) -> list[tuple[str, Any]]:
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return [(f.name, getattr(self, f.name)) for f in fields if f.metadata.get("check")]
+        return own_parameters(self) + inner
 
     def map_parts(self, function: Callable[["Kernel"], "Kernel"]) -> "Kernel":
         """Apply `function` to each kernel that this one is made of, and then to the whole."""
@@ -120,6 +80,48 @@ class Kernel(PyTree):
     __rmul__ = __mul__
 
 
+def _accepting_matrices(definition: Callable[..., Array]) -> Callable[..., Array]:
+    """Extend a function of two points to rows of points, on either side."""
+
+    @functools.wraps(definition)
+    def call(kernel: Kernel, x: Any, z: Any) -> Array:
+        x, z = (_as_number(rows) for rows in (x, z))
+        if np.ndim(x) < 2 and np.ndim(z) < 2:
+            return definition(kernel, x, z)
+        from jaxsvm.gram_matrix import gram  # which builds on this module
+
+        if type(kernel).__call__ is not call:  # reached through super()
+            kernel = Custom(lambda x, z, kernel: definition(kernel, x, z), kernel)
+        K = gram(kernel, *(rows[None] if np.ndim(rows) == 1 else rows for rows in (x, z)))
+        return K.reshape(np.shape(x)[:-1] + np.shape(z)[:-1])
+
+    call.accepts_matrices = True  # type: ignore[attr-defined]
+    return call
+
+
+def built_in_type(kernel: Kernel) -> type[Kernel] | None:
+    """The class of this module that defines the kernel's values, or None if the user's code does.
+
+    Ask this instead of `isinstance`, which is also true of a subclass with another definition.
+    """
+    for kind in type(kernel).__mro__:
+        if kind in _BUILT_IN:
+            return kind
+        if "__call__" in vars(kind) or "profile" in vars(kind):
+            break
+    return None
+
+
+def is_linear(kernel: Kernel) -> bool:
+    return built_in_type(kernel) is Linear
+
+
+def own_parameters(kernel: Kernel) -> list[tuple[str, Any]]:
+    """The names and values of a kernel's built-in parameters, without those of its parts."""
+    fields = dataclasses.fields(kernel)  # type: ignore[arg-type]
+    return [(f.name, getattr(kernel, f.name)) for f in fields if f.metadata.get("check")]
+
+
 def require_number(name: str, value: Any) -> None:
     if isinstance(value, str):
         raise ValueError(
@@ -132,121 +134,105 @@ def _parameter(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"check": True})
 
 
-def _weighted_inner(X: Any, Z: Any, gamma: Any) -> Array:
-    """Σ gamma x z for all pairs. A scalar stays outside, so sparse rows can differentiate it."""
-    gamma = jnp.asarray(gamma, X.dtype)
-    if gamma.ndim == 0:
-        return gamma * sparse.inner(X, Z)
-    return sparse.inner(X, sparse.scale_columns(Z, gamma))
+def _as_number(value: Any) -> Any:
+    return namespace(value).array(value, float) if isinstance(value, list | tuple) else value
+
+
+def _not_negative(name: str, value: Any) -> Any:
+    """The value. A negative one is an error or, where a transform allows no error, NaN."""
+    require_number(name, value)
+    if is_traced(value):
+        return value * jax.numpy.where(value < 0, np.nan, 1)
+    if (np.asarray(value) < 0).any():
+        raise ValueError(f"{name} must not be negative, but is {value}.")
+    return np.asarray(value).tolist() if np.ndim(value) == 0 else np.asarray(value)
+
+
+def _coordinates(x: Any, z: Any) -> tuple[Any, Any]:
+    """Two points as floats. Concrete ones are NumPy's float64, whatever JAX's precision."""
+    x, z = (point * 1.0 if is_traced(point) else np.asarray(point, float) for point in (x, z))
+    if np.size(x) != np.size(z):
+        raise ValueError(f"x has {np.size(x)} features, but z has {np.size(z)}.")
+    return x, z
 
 
 class Linear(Kernel):
     """x·z."""
 
-    def block(self, left: Features, right: Features) -> Array:
-        return sparse.inner(left, right)
+    def __call__(self, x: Any, z: Any) -> Array:
+        x, z = _coordinates(x, z)
+        return (x * z).sum()
 
 
-class Polynomial(Kernel):
+class InnerProductKernel(Kernel):
+    """A function of gamma x·z + coef0. gamma is one number or one for each feature."""
+
+    def __call__(self, x: Any, z: Any) -> Array:
+        x, z = _coordinates(x, z)
+        gamma = _not_negative("gamma", self.gamma)  # type: ignore[attr-defined]
+        return self.profile((gamma * x * z).sum() + self.coef0)  # type: ignore[attr-defined]
+
+    def profile(self, inner: Array) -> Array:
+        """The kernel as a function of gamma x·z + coef0."""
+        raise NotImplementedError
+
+
+class Polynomial(InnerProductKernel):
     """(gamma x·z + coef0) ** degree."""
 
     degree: int = static(3, check=True)
     gamma: Any = _parameter(1.0)
     coef0: Any = _parameter(1.0)
 
-    def block(self, left: Features, right: Features) -> Array:
-        inner = _weighted_inner(left, right, self.gamma)
-        return (inner + jnp.asarray(self.coef0, inner.dtype)) ** int(self.degree)
+    def profile(self, inner: Array) -> Array:
+        return inner ** int(self.degree)
 
 
-class Sigmoid(Kernel):
+class Sigmoid(InnerProductKernel):
     """tanh(gamma x·z + coef0). Not positive semidefinite in general."""
 
     gamma: Any = _parameter("scale")
     coef0: Any = _parameter(0.0)
 
-    def block(self, left: Features, right: Features) -> Array:
-        inner = _weighted_inner(left, right, self.gamma)
-        return jnp.tanh(inner + jnp.asarray(self.coef0, inner.dtype))
+    def profile(self, inner: Array) -> Array:
+        return namespace(inner).tanh(inner)
 
 
 class DistanceKernel(Kernel):
     """A function of r, where r² = Σ gamma (x - z)². gamma is one number or one for each feature."""
 
     gamma: Any = _parameter("scale")
-    # Subtract each pair instead of using a matrix product. A fit turns this on when the data spans
-    # so many length scales that the product would cancel away even float64.
-    by_differences: bool = dataclasses.field(default=False, repr=False, metadata={"static": True})
 
-    stationary = True
     # The largest slope of the kernel against r², which is how it magnifies rounding error.
-    slope: ClassVar[float] = math.inf
+    # Against r, no slope is above 1.
+    lipschitz: ClassVar[float] = math.inf
 
     @classmethod
     def from_sigma(cls, sigma: Any) -> Self:
         """The kernel with length scale sigma: r = |x - z| / sigma."""
         return cls(gamma=1 / _as_number(sigma) ** 2)
 
+    def __call__(self, x: Any, z: Any) -> Array:
+        x, z = _coordinates(x, z)
+        return self.profile((_not_negative("gamma", self.gamma) * (x - z) ** 2).sum())
+
     def profile(self, squared: Array) -> Array:
         """The kernel as a function of r²."""
         raise NotImplementedError
 
-    def features(self, X: Any, origin: Array | None) -> Features:
-        # Distances come from |x|² + |z|² - 2 x·z, which cancels badly far from the origin.
-        if origin is not None:
-            X = X - origin[None]
-        gamma = namespace(self.gamma).asarray(self.gamma, X.dtype)
-        if gamma.ndim == 0:
-            return X, gamma * sparse.squared_norms(X)
-        if isinstance(X, sparse.SparseRows):
-            return X, sparse.squared_norms(sparse.scale_columns(X, jnp.sqrt(gamma)))
-        return X, (X * X * gamma[None]).sum(1)
 
-    def block(self, left: Features, right: Features) -> Array:
-        (X, x_norms), (Z, z_norms) = left, right
-        gamma = jnp.asarray(self.gamma, X.dtype)
-        dense = not isinstance(X, sparse.SparseRows) and not isinstance(Z, sparse.SparseRows)
-        if dense and self.by_differences:
-            return self.profile(_squared_differences(X, Z, gamma))
-        if dense and X.shape[1] <= _FEW_COLUMNS:
-            # Two more columns make the product add the norms, which saves passes over the block.
-            X = jnp.column_stack([X, x_norms, jnp.ones_like(x_norms)])
-            Z = jnp.column_stack([2 * gamma.reshape(1, -1) * Z, -jnp.ones_like(z_norms), -z_norms])
-            squared = -sparse.inner(X, Z)
-        else:
-            squared = x_norms[:, None] + z_norms[None] - _weighted_inner(X, Z, 2 * gamma)
-        return self.profile(self._denoised(squared, x_norms))
-
-    def _denoised(self, squared: Array, norms: Array) -> Array:
-        """Make r² exactly 0 where it is only rounding error, and keep its derivatives."""
-        noise = (4 if squared.dtype == jnp.float32 else 32) * jnp.finfo(squared.dtype).eps
-        noise = noise * norms[:, None]
-        return jnp.where(squared > noise, squared, squared - lax.stop_gradient(squared))
-
-
-def _squared_differences(X: Array, Z: Array, gamma: Array) -> Array:
-    def add_feature(total: Array, feature: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        x, z, scale = feature
-        return total + scale * (x[:, None] - z[None]) ** 2, None
-
-    features = X.T, Z.T, jnp.broadcast_to(gamma, X.shape[1:])
-    return lax.scan(jax.checkpoint(add_feature), jnp.zeros((len(X), len(Z)), X.dtype), features)[0]
-
-
-def _as_number(value: Any) -> Any:
-    return namespace(value).array(value, float) if isinstance(value, list | tuple) else value
-
-
-def _radial(squared: Array, far: Callable[[Array], Array], near: Array, power: float) -> Array:
-    """far(r), but the series `near` close to r = 0, where the root has no derivative."""
-    is_far = squared > jnp.finfo(squared.dtype).eps ** power
-    return jnp.where(is_far, far(jnp.sqrt(jnp.where(is_far, squared, 1))), near)
+def _radial(squared: Array, polynomial: Callable[[Array], Any], near: Array, power: float) -> Array:
+    """polynomial(r) exp(-r), but the series `near` at r ≈ 0, where the root has no derivative."""
+    xp = namespace(squared)
+    is_near = squared <= xp.finfo(squared.dtype).eps ** power
+    r = xp.sqrt(xp.where(is_near, 1, squared))
+    return xp.where(is_near, near, polynomial(r) * xp.exp(-r))[()]
 
 
 class RBF(DistanceKernel):
     """exp(-r²), the Gaussian kernel."""
 
-    slope = 1.0
+    lipschitz = 1.0
 
     @classmethod
     def from_sigma(cls, sigma: Any) -> Self:
@@ -254,18 +240,7 @@ class RBF(DistanceKernel):
         return cls(gamma=0.5 / _as_number(sigma) ** 2)
 
     def profile(self, squared: Array) -> Array:
-        return squared.__array_namespace__().exp(-squared)
-
-    def rough(self) -> Kernel:
-        return _RoughRBF(self.gamma) if type(self) is RBF and not self.by_differences else self
-
-
-class _RoughRBF(RBF):
-    def _denoised(self, squared: Array, norms: Array) -> Array:
-        return squared
-
-    def profile(self, squared: Array) -> Array:
-        return decay(squared)
+        return namespace(squared).exp(-squared)
 
 
 Gaussian = RBF
@@ -275,52 +250,46 @@ class Laplacian(DistanceKernel):
     """exp(-r), with Euclidean r: Matérn 1/2. Its derivatives at r = 0 are taken to be 0."""
 
     def profile(self, squared: Array) -> Array:
-        return _radial(squared, lambda r: jnp.exp(-r), jnp.ones_like(squared), 2)
+        return _radial(squared, lambda _: 1, namespace(squared).ones_like(squared), 2)
 
 
 class Matern32(DistanceKernel):
     """(1 + √3 r) exp(-√3 r)."""
 
-    slope = 1.5
+    lipschitz = 1.5
 
     def profile(self, squared: Array) -> Array:
-        return _radial(3 * squared, lambda s: (1 + s) * jnp.exp(-s), 1 - 1.5 * squared, 1)
+        return _radial(3 * squared, lambda s: 1 + s, 1 - 1.5 * squared, 1)
 
 
 class Matern52(DistanceKernel):
     """(1 + √5 r + 5 r² / 3) exp(-√5 r)."""
 
-    slope = 5 / 6
+    lipschitz = 5 / 6
 
     def profile(self, squared: Array) -> Array:
         near = 1 - 5 / 6 * squared + 25 / 24 * squared**2
-        return _radial(5 * squared, lambda s: (1 + s + s * s / 3) * jnp.exp(-s), near, 2 / 3)
+        return _radial(5 * squared, lambda s: 1 + s + s * s / 3, near, 2 / 3)
 
 
-class _Pair(Kernel):
+class Sum(Kernel):
+    """left + right."""
+
     left: Kernel
     right: Kernel
 
-    combine: ClassVar[Any]
-
-    def features(self, X: Any, origin: Array | None) -> Features:
-        return self.left.features(X, origin), self.right.features(X, origin)
-
-    def block(self, left: Features, right: Features) -> Array:
-        blocks = self.left.block(left[0], right[0]), self.right.block(left[1], right[1])
-        return type(self).combine(*blocks)
+    def __call__(self, x: Any, z: Any) -> Array:
+        return self.left(x, z) + self.right(x, z)
 
 
-class Sum(_Pair):
-    """left + right."""
-
-    combine = lax.add
-
-
-class Product(_Pair):
+class Product(Kernel):
     """left * right."""
 
-    combine = lax.mul
+    left: Kernel
+    right: Kernel
+
+    def __call__(self, x: Any, z: Any) -> Array:
+        return self.left(x, z) * self.right(x, z)
 
 
 class Scaled(Kernel):
@@ -329,12 +298,8 @@ class Scaled(Kernel):
     kernel: Kernel
     scale: Any = _parameter(1.0)
 
-    def features(self, X: Any, origin: Array | None) -> Features:
-        return self.kernel.features(X, origin)
-
-    def block(self, left: Features, right: Features) -> Array:
-        values = self.kernel.block(left, right)
-        return jnp.asarray(self.scale, values.dtype) * values
+    def __call__(self, x: Any, z: Any) -> Array:
+        return _not_negative("scale", self.scale) * self.kernel(x, z)
 
 
 class Custom(Kernel):
@@ -350,9 +315,13 @@ class Custom(Kernel):
 class Precomputed(Kernel):
     """X is a Gram matrix: square to fit, and new rows by training rows to score."""
 
-    def block(self, left: Features, right: Features) -> Array:
+    def __init_subclass__(cls) -> None:
+        raise TypeError("Precomputed has no formula to change. Subclass Kernel instead.")
+
+    def __call__(self, x: Any, z: Any) -> Array:
         # In a model, each support vector is one number: its column.
-        return left[:, right[:, 0].astype(jnp.int32)]
+        xp = namespace(x, z)
+        return xp.asarray(x)[xp.asarray(z).astype(int)[0]]
 
 
 class Lookup(Kernel):
@@ -360,9 +329,7 @@ class Lookup(Kernel):
 
     matrix: Any
 
-    def features(self, X: Any, origin: Array | None) -> Features:
-        return X[:, 0]
 
-    def block(self, left: Features, right: Features) -> Array:
-        rows, columns = left.astype(jnp.int32), right.astype(jnp.int32)
-        return jnp.asarray(self.matrix)[rows[:, None], columns[None]].astype(left.dtype)
+DISTANCE_KERNELS = (RBF, Laplacian, Matern32, Matern52)
+_BUILT_IN = {*DISTANCE_KERNELS, Linear, Polynomial, Sigmoid, Sum, Product, Scaled}
+_BUILT_IN |= {Precomputed, Lookup}

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxsvm.arrays import is_traced
 from jaxsvm.validation import Checks, as_vector
@@ -33,10 +35,12 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
     """Each row's class index, and the classes. Two traced classes have no known labels."""
     if not is_traced(y):
         y = as_vector(np.asarray(y), "y", rows)
-        present = np.isfinite(y) if y.dtype.kind == "f" else True
-        if y.dtype.kind == "O":
+        present = np.isfinite(y) if y.dtype.kind in "fmM" else True
+        if y.dtype.kind in "OT":
             present = np.array([_is_present(label) for label in y], bool)
         checks.require(present, "y", "must not have missing or infinite labels", y)
+        if y.dtype.kind == "T":  # this type has no name to store, and fixed-width text equals it
+            y = np.array(y.tolist(), str)
     else:
         y = as_vector(jnp.asarray(y), "y", rows)
 
@@ -49,6 +53,7 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
             return y.astype(np.int32), Labels.of(np.arange(n_classes))
     if is_traced(y):
         # Three classes without n_classes must not pass for two.
+        checks.require(y.astype(float).astype(y.dtype) == y, "y", "must have small labels")
         y = y.astype(float)
         checks.require((y == y.max()) | (y == y.min()), "y", "must have two classes")
         return (y > 0).astype(np.int32), None
@@ -65,6 +70,43 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
     if n_classes not in (None, len(classes)):
         raise ValueError(f"n_classes is {n_classes}, but y has {len(classes)} classes.")
     return index, Labels.of(classes)
+
+
+def traced_array(classes: np.ndarray | Array) -> Array:
+    """The classes in a type that JAX allows, and that keeps whole numbers as they are."""
+    if is_traced(classes):
+        return jnp.asarray(classes)
+    classes = np.asarray(classes)
+    numbers = np.array(classes.tolist()) if classes.dtype.kind == "O" else classes
+    if numbers.dtype.kind not in "biuf":
+        raise TypeError(
+            "Text labels cannot pass through a JAX transform: use decision_function there."
+        )
+    own, integer = (jax.dtypes.canonicalize_dtype(kind) for kind in (numbers.dtype, np.int64))
+    for dtype in (own, integer):
+        if survives(numbers, dtype):
+            return jnp.asarray(numbers.astype(dtype))
+    # Fractions such as 0.1 round as they would in any other JAX array, but must stay apart.
+    with np.errstate(over="ignore"):
+        rounded = numbers.astype(own)
+    if survives(numbers[numbers % 1 == 0], own) and len(np.unique(rounded)) == len(numbers):
+        return jnp.asarray(rounded)
+    raise TypeError(
+        f"The labels {numbers[numbers != rounded].tolist()} do not fit JAX's 32-bit types. Turn on "
+        "jax_enable_x64, or use decision_function under the transform and model.classes after it."
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def survives(numbers: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether `dtype` holds each number exactly. Python compares integers with floats exactly."""
+    return numbers.astype(dtype).tolist() == numbers.tolist()
+
+
+def unused_integer(classes: np.ndarray, dtype: np.dtype) -> np.integer:
+    """The greatest integer of a type that is not one of the classes."""
+    candidates = range(np.iinfo(dtype).max, 0, -1)
+    return dtype.type(next(number for number in candidates if number not in classes.tolist()))
 
 
 def _is_present(label: Any) -> bool:

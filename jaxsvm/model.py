@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.arrays import is_traced, namespace
-from jaxsvm.kernels import Kernel, Linear, Precomputed
+from jaxsvm.kernels import Kernel, Precomputed, is_linear
 from jaxsvm.labels import Labels
 from jaxsvm.pytree import PyTree, static
 from jaxsvm.sparse import SparseRows, rmatvec
 from jaxsvm.status import FitInfo
 from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.voting import sum_sides
 
 CLASSIFIERS = ("svc", "nu_svc")
 REGRESSORS = ("svr", "nu_svr")
@@ -114,15 +115,16 @@ class Model(PyTree):
         Σ dual_coef x can cancel badly, so the solver's own sum stands in for it, as long as the
         two agree to within rounding: a model whose coefficients were changed still scores right.
         """
-        if not isinstance(self.kernel, Linear):
+        if not is_linear(self.kernel):
             name = type(self.kernel).__name__
             raise AttributeError(f"Only a Linear kernel has weights, and this model's is {name}.")
-        X, coef = self.support_vectors, self.problem_coef
-        summed = _combine(X, coef)
+        X, coef = self.support_vectors, self.dual_coef
+        X = X.to_scipy() if isinstance(X, SparseRows) and not is_traced(X, coef) else X
+        summed = combine(self, X, coef)
         if self.exact_weights is None:
             return summed
         xp = namespace(summed, self.exact_weights)
-        sizes = _combine(X, abs(coef), absolute=True)
+        sizes = combine(self, _absolute(X), abs(coef))
         correction = self.exact_weights - summed
         agree = abs(correction) <= 64 * xp.finfo(coef.dtype).eps * sizes
         if xp is np:
@@ -148,12 +150,32 @@ def support_vectors_of(kernel: Kernel, X: Any, rows: np.ndarray) -> Any:
     return X if is_traced(X) and len(rows) == len(X) else X[rows]
 
 
-def _combine(X: Any, coef: Any, absolute: bool = False) -> Any:
-    """coef.T @ X, or coef.T @ |X|."""
+def combine(model: Model, rows: Any, coef: Any) -> Any:
+    """For each binary problem, Σ coef × row, given a row for each of the model's support vectors.
+
+    `coef` is laid out like `dual_coef`. A column for each pair of classes would be mostly zeros.
+    """
+    if model.multiclass != "ovo":
+        return _weighted_rows(rows, coef)
+    own, classes = model.support_class, np.arange(len(model.classes))
+    if is_traced(rows, coef):
+        sums = lax.map(
+            lambda c: _weighted_rows(rows, jnp.where(own[:, None] == c, coef, 0)), classes
+        )
+    else:
+        members = (np.flatnonzero(np.asarray(own) == c) for c in classes)
+        sums = np.stack([_weighted_rows(rows[index], np.asarray(coef)[index]) for index in members])
+    return sum_sides(sums.transpose(2, 0, 1)).T
+
+
+def _weighted_rows(X: Any, coef: Any) -> Any:
+    """coef.T @ X."""
     if not is_traced(X, coef):
-        X = X.to_scipy() if isinstance(X, SparseRows) else np.asarray(X, float)
-        return ((abs(X) if absolute else X).T @ np.asarray(coef)).T
+        return ((X if is_scipy(X) else np.asarray(X, float)).T @ np.asarray(coef)).T
     if isinstance(X, SparseRows):
-        X = dataclasses.replace(X, values=abs(X.values)) if absolute else X
         return rmatvec(X, coef) if coef.ndim == 1 else lax.map(lambda c: rmatvec(X, c), coef.T)
-    return jnp.matmul(coef.T, abs(X) if absolute else X, precision=lax.Precision.HIGHEST)
+    return jnp.matmul(coef.T, X, precision=lax.Precision.HIGHEST)
+
+
+def _absolute(X: Any) -> Any:
+    return dataclasses.replace(X, values=abs(X.values)) if isinstance(X, SparseRows) else abs(X)

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from jaxsvm.arrays import bucket
-from jaxsvm.kernels import RBF
+from jaxsvm.distances import centred_points, products_suffice
+from jaxsvm.kernels import RBF, built_in_type
 from jaxsvm.model import Model
-from jaxsvm.tiles import origin_of
+from jaxsvm.tiles import origin_of, tolerance_for
 
 # Numbers of multiplications that take
 _CALL_PRODUCTS = 1 << 18  # as long as starting compiled code
@@ -40,25 +41,29 @@ def beats_compiling(model: Model, X: Any, mesh: Any) -> bool:
 
 def _is_dense_rbf(model: Model, X: Any) -> bool:
     dense = isinstance(X, np.ndarray) and isinstance(model.support_vectors, np.ndarray)
-    return dense and type(model.kernel) is RBF and not model.kernel.by_differences
+    return dense and built_in_type(model.kernel) is RBF
 
 
 @np.errstate(all="ignore")
-def prepare(model: Model) -> tuple:
+def prepare(model: Model) -> tuple | None:
+    """What `scores` needs, or None if the vectors are too far apart for the product form."""
     kernel: Any = model.kernel
     origin = origin_of(model.support_vectors).astype(float)
-    Z, norms = kernel.features(model.support_vectors, origin)
-    return origin, (2 * np.asarray(kernel.gamma) * Z).T, norms, model.problem_coef.astype(float)
+    Z = centred_points(model.support_vectors, origin, kernel.gamma)
+    if not products_suffice(Z, RBF.lipschitz, tolerance_for(model.dual_coef)):
+        return None
+    columns = (2 * np.asarray(kernel.gamma) * Z.centred).T
+    return origin, kernel.gamma, columns, Z.norms, model.problem_coef.astype(float)
 
 
 @np.errstate(all="ignore")
 def scores(model: Model, prepared: tuple, X: np.ndarray) -> np.ndarray:
-    origin, columns, column_norms, coef = prepared
+    origin, gamma, columns, column_norms, coef = prepared
     height, sums = max(64, _TILE_ENTRIES // len(coef)), np.empty((len(X), *coef.shape[1:]))
     for start in range(0, len(X), height):
-        rows, norms = model.kernel.features(X[start : start + height], origin)
-        block = rows @ columns
-        block -= norms[:, None]
+        rows = centred_points(X[start : start + height], origin, gamma)
+        block = rows.centred @ columns
+        block -= rows.norms[:, None]
         block -= column_norms
         sums[start : start + height] = np.exp(block, out=block) @ coef
     return sums + model.intercept

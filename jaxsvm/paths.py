@@ -81,7 +81,7 @@ def fit_paths(
                 return
             i, (results, seconds) = group[place], zip(*(p[place][j] for p in solved), strict=True)
             model = fitting.assemble(formulations[j], trainings[i], split, rows, list(results))
-            outcomes[i][j] = _outcome(evaluate, i, j, model, sum(seconds))
+            outcomes[i][j] = _outcome(evaluate, i, j, model, tol, sum(seconds))
 
     def fit_or_stop_all(group: list[int]) -> None:
         try:
@@ -144,12 +144,14 @@ def _carry_over(old: QP, solution: Solution, qp: QP, ratio: float) -> tuple[Any,
     return coef, (coef.sum(0), scores)
 
 
-def _outcome(evaluate: Callable, i: int, j: int, model: Model, seconds: float) -> Outcome:
+def _outcome(
+    evaluate: Callable, i: int, j: int, model: Model, tol: float, seconds: float
+) -> Outcome:
     warnings: list[tuple[Any, str]] = []
     token = fitting.warn_instead.set(lambda *warning: warnings.append(warning))
     try:
         try:
-            fitting.report(model.info)
+            fitting.report(model.info, tol)
         except ValueError as error:
             return Outcome(None, seconds, str(error), [])
         return Outcome(evaluate(i, j, model), seconds, None, warnings)

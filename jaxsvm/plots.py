@@ -9,7 +9,7 @@ import numpy as np
 from jaxsvm.extras import require
 from jaxsvm.kernels import Precomputed
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
-from jaxsvm.scoring import binary_scores, decision_function, predict, predict_proba
+from jaxsvm.scoring import binary_scores, decision_function, in_parts, predict, predict_proba
 from jaxsvm.validation import Checks, as_rows, as_vector, is_scipy
 from jaxsvm.voting import opponents
 
@@ -223,16 +223,20 @@ def _draw_points(ax: Axes, model: Model, X: np.ndarray, y: Any, shading: Any) ->
     return entries
 
 
+def _margins(model: Model, points: np.ndarray) -> np.ndarray:
+    """A score for each class. For one-vs-one it is the class's least against any other class."""
+    scores = binary_scores(model, points)
+    if model.multiclass == "ovo":
+        pairs, sides = opponents(len(model.classes))
+        return (scores[:, pairs] * sides).min(2)
+    return scores if model.multiclass else np.stack([scores, -scores], 1)
+
+
 def _draw_lines(ax: Axes, model: Model, mesh: Any, grid: np.ndarray) -> list:
     """Lines are contours, not graphs over the first axis, so they can be vertical or closed."""
     from matplotlib.lines import Line2D
 
-    scores = binary_scores(model, grid)
-    leads = margins = np.stack([scores, -scores], 1) if model.multiclass is None else scores
-    if model.multiclass == "ovo":  # a class's margin is where its closest duel is won by 1
-        pairs, sides = opponents(len(model.classes))
-        duels = (scores[:, pair] * side for pair, side in zip(pairs, sides, strict=True))
-        margins = np.stack([duel.min(1) for duel in duels], 1)
+    leads = margins = in_parts(model, grid, lambda points: _margins(model, points))
     if model.calibration is not None:
         leads = predict_proba(model, grid)
     elif model.multiclass == "ovo":

@@ -8,10 +8,13 @@ import jax
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jaxsvm import forks
+
 
 @contextlib.contextmanager
 def float64() -> Iterator[None]:
     """The JAX settings that the solvers are written for, in this thread only."""
+    forks.require_jax()
     with (
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),

@@ -15,13 +15,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxsvm import batches, numpy_scores, sparse, voting
-from jaxsvm.arrays import is_traced, take, to_ambient, under_transform
+from jaxsvm import batches, blocks, numpy_scores, sparse, voting
+from jaxsvm.arrays import ambient_float, is_traced, take, to_ambient, under_transform
 from jaxsvm.expansion import Expansion, layout
-from jaxsvm.kernels import Linear, Precomputed
+from jaxsvm.kernels import Precomputed, is_linear
+from jaxsvm.labels import survives, traced_array, unused_integer
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
-from jaxsvm.tiles import origin_of, shift_concrete
-from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.tiles import map_tiles, origin_of
+from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
+
+_BATCH_SCORES = 1 << 23  # held at a time: many classes have far more pairs than results
 
 
 def binary_scores(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
@@ -49,20 +52,17 @@ def predict(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """A class label, a regression's value, or for one class 1 for inliers and -1 for outliers.
 
     A calibrated classifier predicts its most probable class. Under a transform, the predictions of
-    a fit that failed are NaN.
+    a fit that failed are NaN or, for whole numbers too large for a float, the greatest integer that
+    is not a label.
     """
     if _checked(model).task in REGRESSORS:
         return decision_function(model, X, mesh=mesh)
     index, classes = _apply(model, X, mesh, _class_index), model.classes
     if model.task not in CLASSIFIERS:
-        return _unless_failed(model, 2 * index - 1)
+        return _unless_failed(model, 2 * index - 1, np.array([-1, 1]))
     if not is_traced(index):
         return np.asarray(classes)[index]
-    if classes.dtype.kind not in "biuf":
-        raise TypeError(
-            "Text labels cannot pass through a JAX transform: use decision_function there."
-        )
-    return _unless_failed(model, jnp.asarray(classes)[index])
+    return _unless_failed(model, traced_array(classes)[index], classes)
 
 
 def _checked(model: Any) -> Model:
@@ -73,10 +73,13 @@ def _checked(model: Any) -> Model:
     return model
 
 
-def _unless_failed(model: Model, labels: Any) -> Any:
+def _unless_failed(model: Model, labels: Any, classes: Any) -> Any:
     if not is_traced(labels) or model.info is None or not is_traced(model.intercept):
         return labels
-    return jnp.where(jnp.isnan(model.intercept).any(), jnp.nan, labels)
+    failed = jnp.isnan(model.intercept).any()
+    if labels.dtype.kind == "f" or is_traced(classes) or survives(classes, ambient_float()):
+        return jnp.where(failed, jnp.nan, labels)
+    return jnp.where(failed, unused_integer(classes, labels.dtype), labels)
 
 
 def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
@@ -103,8 +106,8 @@ def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
 
 def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
     """Check and scale X, and call `function(model, rows, traced, mesh)` with a batch."""
-    columns = X.keys() if hasattr(X, "iloc") else None  # of a data frame, or of one of its rows
-    if model.feature_names and columns is not None and tuple(columns) != model.feature_names:
+    columns = column_names(X) if model.feature_names else None
+    if columns is not None and columns != model.feature_names:
         raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
     X = as_rows(X, point_allowed=True)
     single = X.ndim == 1
@@ -116,10 +119,30 @@ def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
         )
     Checks().finite_rows(X)
     traced = under_transform(X) or (not model.prepared and is_traced(model))
-    if not traced:
+    if traced:
+        result = function(model, _scaled(model, X), traced, mesh)
+    else:
         model = batches.on_host(model)
-    result = function(model, _scaled(model, X), traced, mesh)
+        result = in_parts(model, X, lambda X: function(model, _scaled(model, X), traced, mesh))
     return result[0] if single else result
+
+
+def in_parts(model: Model, X: Any, function: Callable[[Any], np.ndarray]) -> np.ndarray:
+    """`function(X)`, on few enough concrete rows at a time to hold all their binary scores."""
+    rows, most = X.shape[0], _rows_at_a_time(model)
+    if rows <= most:
+        return function(X)
+    height = -(-rows // -(-rows // most))  # equal parts share compiled code
+    first = function(X[:height])
+    result = np.empty((rows, *first.shape[1:]), first.dtype)
+    result[:height] = first
+    for start in range(height, rows, height):
+        result[start : start + height] = function(X[start : start + height])
+    return result
+
+
+def _rows_at_a_time(model: Model) -> int:
+    return max(1, _BATCH_SCORES // np.size(model.intercept))
 
 
 def _scaled(model: Model, X: Any) -> Any:
@@ -142,22 +165,30 @@ def _evaluate(
         return batches.evaluate(model, X, finish, mesh, in_numpy)
     Z = model.support_vectors
     if is_scipy(X):
-        stays_sparse = isinstance(Z, sparse.SparseRows) or isinstance(model.kernel, Linear)
+        stays_sparse = isinstance(Z, sparse.SparseRows) or is_linear(model.kernel)
         X = sparse.SparseRows.from_scipy(X) if stays_sparse else X.toarray()
-    X, Z = shift_concrete(model.kernel, X, Z)
-    scores = _traced_scores(*to_ambient((model.replace(support_vectors=Z, info=None), X)))
-    return (
-        scores
-        if finish is None
-        else finish(scores, to_ambient(model.calibration), model.multiclass)
+    checks = Checks()
+    checks.kernel(model.kernel, model.n_features)
+    X, Z = (blocks.for_transform(model.kernel, rows) for rows in (X, Z))
+    given = to_ambient((model.replace(support_vectors=Z, info=None), X))
+    return checks.unless_invalid(_traced_results(*given, finish))
+
+
+@functools.partial(jax.jit, static_argnames="finish")
+def _traced_results(model: Model, X: Any, finish: Callable | None) -> Array:
+    if finish is None:
+        return _traced_scores(model, X)
+    return map_tiles(
+        lambda rows: finish(_traced_scores(model, rows), model.calibration, model.multiclass),
+        X,
+        _rows_at_a_time(model),
     )
 
 
-@jax.jit
 def _traced_scores(model: Model, X: Any) -> Array:
     if len(X) == 0 or len(model.dual_coef) == 0:
         return jnp.broadcast_to(model.intercept, (len(X), *model.intercept.shape))
-    if isinstance(model.kernel, Linear):
+    if is_linear(model.kernel):
         weights = model.weights
         if weights.ndim == 2 and isinstance(X, sparse.SparseRows):
             return lax.map(functools.partial(sparse.matvec, X), weights).T + model.intercept[None]
@@ -165,7 +196,7 @@ def _traced_scores(model: Model, X: Any) -> Array:
     source, coef, tile_class = layout(model)
     Z = model.support_vectors if source is None else take(model.support_vectors, source)
     origin = None if isinstance(model.kernel, Precomputed) else origin_of(Z, X)
-    features = model.kernel.features(Z, origin)
+    features = blocks.features(model.kernel, Z, origin)
     return Expansion(
         model.kernel, features, origin, coef, model.intercept, None, tile_class
     ).scores(X)

@@ -106,8 +106,8 @@ class SparseRows:
 Rows = Array | SparseRows
 
 
-def inner(X: Rows, Z: Rows) -> Array:
-    """X @ Z.T as a dense matrix.
+def inner(X: Rows, Z: Rows, weights: Array | None = None) -> Array:
+    """X @ Z.T as a dense matrix, or with `weights` for the columns, X @ diag(weights) @ Z.T.
 
     With a sparse argument it has forward-mode derivatives only, unless the other is one dense row.
     Each call makes the shorter side dense, piece by piece: the longer side should be long.
@@ -116,11 +116,14 @@ def inner(X: Rows, Z: Rows) -> Array:
         raise ValueError(f"rows with {X.shape[1]} and {Z.shape[1]} features have no inner product")
     if not isinstance(Z, SparseRows):
         if isinstance(X, SparseRows):
-            return inner(Z, X).T
+            return inner(Z, X, weights).T
+        Z = Z if weights is None else Z * weights[None]
         return jnp.matmul(X, Z.T, precision=lax.Precision.HIGHEST)
     if isinstance(X, SparseRows) and len(X) > len(Z):
-        return inner(Z, X).T
+        return inner(Z, X, weights).T
 
+    if weights is not None and not isinstance(X, SparseRows):
+        X = X * weights[None]
     if len(X) == 1 and not isinstance(X, SparseRows):
         return matvec(Z, X[0])[None]
 
@@ -132,7 +135,7 @@ def inner(X: Rows, Z: Rows) -> Array:
     def products(rows: Array) -> Array:
         block, zero = X[rows], jnp.zeros((len(Z), len(rows)), dtype)
         if isinstance(block, SparseRows):
-            return _add_sparse_products(zero, Z, block).T
+            return _add_sparse_products(zero, Z, block, weights).T
         return _add_products(zero, Z, block.T, lambda columns: columns).T
 
     blocks = -(-len(X) // _TABLE_ROWS)
@@ -140,23 +143,48 @@ def inner(X: Rows, Z: Rows) -> Array:
     return lax.map(products, rows).reshape(-1, len(Z))[: len(X)]
 
 
-def squared_norms(X: Rows) -> Array:
-    """The squared length of each row."""
-    if not isinstance(X, SparseRows):
-        return (X * X).sum(1)
-    return _fold(
-        X,
-        lambda norms, rows, _, values: norms.at[rows].add((values * values).sum(1)),
-        jnp.zeros(len(X), X.dtype),
-    )
+def weighted_inner(X: Rows, Z: Rows, gamma: ArrayLike) -> Array:
+    """Σ gamma x z for all pairs. A scalar stays outside, so sparse rows can differentiate it."""
+    gamma = jnp.asarray(gamma, X.dtype)
+    return gamma * inner(X, Z) if gamma.ndim == 0 else inner(X, Z, gamma)
 
 
-def scale_columns(X: Rows, scale: ArrayLike) -> Rows:
-    """X times one number, or times one number for each column."""
-    scale = jnp.asarray(scale)
+def squared_norms(X: Rows, gamma: Any = 1.0) -> Any:
+    """Σ gamma x² for each row, with one gamma or one for each column. NumPy stays in NumPy."""
     if not isinstance(X, SparseRows):
-        return X * jnp.broadcast_to(scale, (1, X.shape[1]))
-    return replace(X, values=X.values * jnp.broadcast_to(scale, (X.width,))[X.columns])
+        return gamma * (X * X).sum(1) if np.ndim(gamma) == 0 else (gamma[None] * X * X).sum(1)
+    if not any(isinstance(part, Array) for part in (X.values, X.start, gamma)):
+        squares = np.broadcast_to(gamma, X.width)[X.columns] * X.values * X.values
+        return np.bincount(X.owner, squares.sum(1))[X.start].astype(X.dtype)
+    if np.ndim(gamma) == 0:
+        return gamma * sum_rows(lambda values, _: values * values, X, X.dtype)
+    return sum_rows(lambda values, columns: _take(gamma, columns) * values * values, X, X.dtype)
+
+
+def sum_rows(term: Callable[[Array, Array], Array], X: Rows, dtype: DTypeLike) -> Array:
+    """For each row, the sum of `term(values, columns)`, which must be 0 for a value of 0."""
+    if not isinstance(X, SparseRows):
+        return term(X, lax.broadcasted_iota(jnp.int32, X.shape, 1)).sum(1, dtype)
+
+    def add(sums: Array, rows: Array, columns: Array, values: Array) -> Array:
+        return sums.at[rows].add(term(values, columns).sum(1, dtype))
+
+    return _fold(X, add, jnp.zeros(len(X), dtype))
+
+
+def row_lengths(X: Rows) -> Any:
+    """How many entries are stored for each row. Dense rows have one number for all."""
+    return X.count * _SEGMENT if isinstance(X, SparseRows) else X.shape[1]
+
+
+def columns_reaching(X: SparseRows, weights: Array, least: Array) -> Array:
+    """A mask of the columns where some weights * x² is positive and at least its row's `least`."""
+
+    def mark(marked: Array, rows: Array, columns: Array, values: Array) -> Array:
+        squares = weights[columns] * values * values
+        return marked.at[columns].max((squares > 0) & (squares >= least[rows][:, None]))
+
+    return _fold(X, mark, jnp.zeros(X.width, bool))
 
 
 def take_columns(X: Rows, columns: Array) -> Array:
@@ -206,7 +234,9 @@ def normal_matrix(X: SparseRows, weight: Array) -> Array:
     return _fold(X, add, jnp.zeros(X.width**2, weight.dtype), 16).reshape(X.width, X.width)
 
 
-def _add_sparse_products(total: Array, Z: SparseRows, block: SparseRows) -> Array:
+def _add_sparse_products(
+    total: Array, Z: SparseRows, block: SparseRows, weights: Array | None
+) -> Array:
     """Add Z @ block.T to `total`, making the block dense in only the columns that it uses."""
     used = _fold(
         block, lambda used, _, columns, __: used.at[columns].set(True), jnp.zeros(Z.width, bool)
@@ -219,7 +249,7 @@ def _add_sparse_products(total: Array, Z: SparseRows, block: SparseRows) -> Arra
         slot = jnp.where(used & (slot > 0) & (slot <= capacity), slot, 0)
 
         def fill(table: Array, rows: Array, columns: Array, values: Array) -> Array:
-            slots = slot[columns]
+            slots, values = slot[columns], values if weights is None else values * weights[columns]
             return table.at[slots, rows[:, None]].add(jnp.where(slots > 0, values, 0))
 
         table = _fold(block, fill, jnp.zeros((capacity + 1, len(block)), block.dtype))

@@ -8,18 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm.arrays import ambient_float, is_traced, namespace, take
-from jaxsvm.kernels import Features, Kernel
+from jaxsvm import blocks
+from jaxsvm.arrays import namespace, take
+from jaxsvm.blocks import Features
+from jaxsvm.distances import NARROW, Method, Tolerance
+from jaxsvm.kernels import Kernel
 from jaxsvm.sparse import SparseRows
+from jaxsvm.split_rows import AnyRows, rounded
 
 _ORIGIN_SAMPLE = 15
 _TILE_ENTRIES = 1 << 18  # few enough to stay in cache, and enough to share among cores
+_FEW_PAIRS = 1 << 20  # these take milliseconds, so the time to compile matters more
+# The most that cancellation may add to a kernel entry, and to a sum of them with coefficients.
+ENTRY_ERROR, _SUM_ERROR = 1e-10, 1e-7
 
 
 def origin_of(Z: Any, *others: Any) -> Any:
     """A point near Z's rows that outliers do not move. Sparse rows cannot shift."""
-    if any(isinstance(rows, SparseRows) for rows in (Z, *others)) or len(Z) == 0:
+    if any(isinstance(rounded(rows), SparseRows) for rows in (Z, *others)) or len(Z) == 0:
         return None
+    Z = rounded(Z)
     xp = namespace(Z)
     sample = Z[np.arange(_ORIGIN_SAMPLE) * len(Z) // _ORIGIN_SAMPLE]
     if xp is jnp:
@@ -27,20 +35,24 @@ def origin_of(Z: Any, *others: Any) -> Any:
     return xp.sort(sample, axis=0)[_ORIGIN_SAMPLE // 2]
 
 
-def shift_concrete(kernel: Kernel, *sets: Any) -> tuple[Any, ...]:
-    """Centre NumPy rows before JAX can round them to float32, if the kernel allows it."""
-    concrete = [rows for rows in sets if not is_traced(rows)]
-    origin = origin_of(concrete[-1], *sets) if concrete and kernel.stationary else None
-    if origin is None:
-        return sets
-    origin = origin.astype(ambient_float()).astype(float)  # the same for traced and concrete rows
-    return tuple(rows - origin[None] for rows in sets)
+def tolerance_for(coef: Any) -> Any:
+    """The error allowed in each kernel entry of a sum with these coefficients, or each column."""
+    xp = namespace(coef)
+    size = xp.abs(coef if xp is np else lax.stop_gradient(coef)).sum(0).max()
+    return _SUM_ERROR / xp.maximum(size, _SUM_ERROR / ENTRY_ERROR)
 
 
-def whole_gram(kernel: Kernel, X: Any, Z: Any) -> Array:
+def _unless_small(tolerance: Tolerance, X: AnyRows, columns: int, origin: Any) -> Tolerance:
+    """Few narrow rows go by differences, which take no longer there and compile sooner."""
+    small = origin is not None and X.shape[1] <= NARROW and len(X) * columns <= _FEW_PAIRS
+    return Method.DIFFERENCES if small and not isinstance(tolerance, Method) else tolerance
+
+
+def whole_gram(kernel: Kernel, X: Any, Z: Any, tolerance: Tolerance = 0.0) -> Array:
     """The kernel between all rows of X and of Z, as one block."""
     origin = origin_of(Z, X)
-    return kernel.block(kernel.features(X, origin), kernel.features(Z, origin))
+    left, right = (blocks.features(kernel, rows, origin) for rows in (X, Z))
+    return blocks.block(kernel, left, right, _unless_small(tolerance, X, len(Z), origin))
 
 
 def weighted_sum(block: Array, weights: Array) -> Array:
@@ -65,27 +77,38 @@ def kernel_sums(
     tile: tuple[int, int],
     counts: tuple[Any, Any] = (None, None),
     segments: tuple[Array, int] | None = None,
+    approximate: bool = False,
 ) -> Array:
     """K(X, Z) @ coef, where `right` holds Z's features. Its derivatives use bounded memory too.
 
     Tiles that start at or past `counts` rows of X or of Z are skipped. `segments` sends each tile
-    of Z to one of several sums, which then lie along the result's second axis.
+    of Z to one of several sums, which then lie along the result's second axis. If
+    `approximate`, `right` holds approximate features, and the caller bounds the error.
     """
+    tolerance = _unless_small(tolerance_for(coef), X, len(coef), origin)
     height, width = tile
     zero = jnp.zeros(((segments[1],) if segments else ()) + (height, *coef.shape[1:]), coef.dtype)
     n_tiles = -(-len(coef) // width)
     padding = [(0, n_tiles * width - len(coef))] + [(0, 0)] * (coef.ndim - 1)
     weights = jnp.pad(coef, padding).reshape(n_tiles, width, *coef.shape[1:])
 
+    def block(left: Features, right: Features) -> Array:
+        if approximate:
+            return blocks.approximate_block(kernel, left, right)
+        return blocks.block(kernel, left, right, tolerance)
+
     def row_tile(rows: Callable[[], Any]) -> Array:
-        left = kernel.features(rows(), origin)
+        if approximate:
+            left = blocks.approximate_features(kernel, rows(), origin, right.norms.dtype)
+        else:
+            left = blocks.features(kernel, rows(), origin)
 
         def add_tile(total: Array, item: tuple) -> tuple[Array, None]:
             index, columns, weight = item
             part = _unless_past(
                 index * width,
                 counts[1],
-                lambda: weighted_sum(kernel.block(left, columns()), weight).astype(coef.dtype),
+                lambda: weighted_sum(block(left, columns()), weight).astype(coef.dtype),
                 zero[0] if segments else zero,
             )
             return (total.at[segments[0][index]].add(part) if segments else total + part), None
@@ -98,6 +121,14 @@ def kernel_sums(
     sums = _scan_tiles(add_rows, None, X, len(X), height, None)[1]
     sums = jnp.moveaxis(sums, 1, 2) if segments else sums
     return sums.reshape(-1, *sums.shape[2:])[: len(X)]
+
+
+def map_tiles(function: Callable[[Any], Array], X: Any, height: int) -> Array:
+    """`function(X)`, for a function that treats each row alone, `height` rows at a time."""
+    if len(X) <= height:
+        return function(X)
+    parts = _scan_tiles(lambda _, item: (None, function(item[1]())), None, X, len(X), height, None)
+    return parts[1].reshape(-1, *parts[1].shape[2:])[: len(X)]
 
 
 def _scan_tiles(

@@ -9,15 +9,17 @@ import numpy as np
 
 from jaxsvm import sparse
 from jaxsvm.arrays import is_traced, namespace
-from jaxsvm.kernels import DistanceKernel, Kernel, Lookup, Precomputed
+from jaxsvm.kernels import Kernel, Lookup, Precomputed
 from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.processes import SharedRows, joined, map_rows
 from jaxsvm.pytree import GAMMA_RULES
-from jaxsvm.validation import Checks, as_kernel, as_rows, as_vector, is_scipy
+from jaxsvm.validation import Checks, as_kernel, as_rows, as_vector, column_names, is_scipy
 
-_FAR = 1e9  # a squared distance, in length scales, at which |x|² + |z|² - 2 x·z keeps 7 digits
 _DENSE_ENOUGH = 0.03
+# How far a Gram matrix may differ from its transpose, relative to its largest entry. Float32 that
+# cancels, as for rows far from the origin, loses all but two or three digits.
+_ASYMMETRY, _FLOAT32_ASYMMETRY = 1e-4, 1e-2
 
 
 class OptionArguments(TypedDict, total=False):
@@ -111,7 +113,7 @@ def prepare(
 
     If `mesh` spans processes, the data is this process's share.
     """
-    checks, names = Checks(), tuple(X.columns) if hasattr(X, "iloc") and X.ndim == 2 else ()
+    checks, names = Checks(), column_names(X)
     X = as_rows(X)
     if getattr(mesh, "is_multi_process", False):
         X, y, sample_weight = _with_other_processes(X, y, sample_weight, checks)
@@ -126,7 +128,7 @@ def prepare(
     checks.kernel(kernel, width)
     if isinstance(kernel, Precomputed):
         _check_gram(X)
-    kernel = adapt_kernel(kernel.map_parts(_plain_numbers), X, squares)
+    kernel = kernel.map_parts(_plain_numbers)
 
     labels = traced_labels = None
     if task in CLASSIFIERS:
@@ -149,24 +151,6 @@ def _with_other_processes(X: Any, y: Any, weight: Any, checks: Checks) -> tuple[
     y = None if y is None else joined(as_vector(np.asarray(y), "y", len(X)))
     weight = np.ones(len(X)) if weight is None else checks.vector(weight, "sample_weight", len(X))
     return SharedRows(X), y, joined(weight)
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def adapt_kernel(kernel: Kernel, X: Any, squares: Any) -> Kernel:
-    """Make distance kernels subtract, if X spans too many of their length scales to multiply."""
-
-    def adapt(part: Kernel) -> Kernel:
-        if any(isinstance(inner, Precomputed) for inner in part.parts().values()):
-            raise TypeError("Precomputed() cannot be added or multiplied: do that to the matrix.")
-        if not isinstance(part, DistanceKernel) or is_traced(part, X) or is_scipy(X):
-            return part
-        if len(X) == 0 or np.max(part.gamma) * squares.max() < _FAR / 4:
-            return part
-        ends = map_rows(lambda X: np.stack([X.min(0), X.max(0)]), X)
-        reach = (np.ptp(ends, axis=0).astype(float) ** 2 * np.asarray(part.gamma)).sum()
-        return part.replace(by_differences=True) if reach > _FAR else part
-
-    return kernel.map_parts(adapt)
 
 
 def _plain_numbers(kernel: Kernel) -> Kernel:
@@ -223,10 +207,20 @@ def _check_gram(K: Any) -> None:
         raise ValueError(
             f"A precomputed matrix must be a square matrix, but X has shape {K.shape}."
         )
-    if not is_traced(K):
-        rows = np.unique(np.linspace(0, K.shape[0] - 1, 64).astype(int))
-        if abs(K[rows] - K[:, rows].T).max() > 1e-4 * abs(K[rows]).max():
-            raise ValueError("A precomputed matrix must be symmetric, but X is not.")
+    if is_traced(K):
+        return
+    rows = np.unique(np.linspace(0, K.shape[0] - 1, 64).astype(int))
+    sample, mirror = (part.toarray() if is_scipy(K) else part for part in (K[rows], K[:, rows].T))
+    with np.errstate(over="ignore"):
+        limit = _FLOAT32_ASYMMETRY if (sample == sample.astype(np.float32)).all() else _ASYMMETRY
+    i, j = np.unravel_index(abs(sample - mirror).argmax(), sample.shape)
+    if (gap := abs(sample[i, j] - mirror[i, j])) > limit * abs(sample).max():
+        raise ValueError(
+            f"A precomputed matrix must be symmetric, but X[{rows[i]}, {j}] and X[{j}, {rows[i]}] "
+            f"differ by {gap:.3g}, where entries reach {abs(sample).max():.3g}. Pass the kernel "
+            "between the training rows and themselves. If the difference is only rounding error, "
+            "compute the matrix in float64, or pass (X + X.T) / 2."
+        )
 
 
 def _weigh_classes(

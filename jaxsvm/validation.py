@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm.arrays import is_traced, namespace
-from jaxsvm.kernels import Kernel, require_number
+from jaxsvm.kernels import Kernel, Precomputed, built_in_type, own_parameters, require_number
 from jaxsvm.sparse import SparseRows
 
 
@@ -32,6 +32,12 @@ class Checks:
                 row = int(np.argmin(holds))
                 found = f", but {name}[{row}] is {values[row]}"
             raise ValueError(f"{name} {rule}{found}.")
+
+    def unless_invalid(self, values: Any) -> Any:
+        """The values, which are NaN, and so are their derivatives, if a traced check failed."""
+        if self.valid is True:
+            return values
+        return values * jnp.where(self.valid, 1, np.nan).astype(values.dtype)
 
     def number(
         self, value: Any, name: str, *, zero: bool = False, most: float | None = None
@@ -70,13 +76,22 @@ class Checks:
         self.require(values.sum() > 0, "sample_weight", "must not be zero for every row")
         return values
 
-    def kernel(self, kernel: Any, n_features: int) -> None:
-        for name, value in as_kernel(kernel).parameters():
+    def kernel(self, kernel: Any, n_features: int | None) -> None:
+        """A user's code may map the rows to any width, so inside it `n_features` is None."""
+        n_features = n_features if built_in_type(as_kernel(kernel)) else None
+        for part in kernel.parts().values():
+            if isinstance(part, Precomputed):
+                raise TypeError(
+                    "Precomputed() cannot be added or multiplied: do that to the matrix."
+                )
+            self.kernel(part, n_features)
+        for name, value in own_parameters(kernel):
             require_number(name, value)
             if name == "degree" and not isinstance(value, numbers.Integral):
                 raise ValueError(f"degree must be a whole number, but is {value!r}.")
-            if np.shape(value) not in ((), (n_features,) if name == "gamma" else ()):
-                each = f", or one for each of the {n_features} features" * (name == "gamma")
+            width = n_features or np.size(value)
+            if np.shape(value) not in ((), (width,) if name == "gamma" else ()):
+                each = f", or one for each of the {width} features" * (name == "gamma")
                 raise ValueError(f"{name} must be one number{each}, not shape {np.shape(value)}.")
             value = value if is_traced(value) else np.asarray(value, float)
             self.require(namespace(value).isfinite(value), name, "must be finite", value)
@@ -112,6 +127,14 @@ def as_kernel(kernel: Any) -> Kernel:
 def is_scipy(X: Any) -> bool:
     """Whether X is a SciPy sparse matrix, without the cost of importing SciPy."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
+
+
+def column_names(X: Any) -> tuple | None:
+    """Those of a pandas, polars or Arrow table, or of one row of a pandas one."""
+    for attribute in ("column_names", "columns"):  # Arrow's `columns` are the data
+        if hasattr(type(X), attribute):
+            return tuple(getattr(X, attribute))
+    return tuple(X.index) if hasattr(X, "iloc") else None
 
 
 def as_rows(X: Any, name: str = "X", point_allowed: bool = False) -> Any:

@@ -23,6 +23,14 @@ def opponents(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     return pair[others].reshape(n_classes, -1), sign[others].reshape(n_classes, -1)
 
 
+def sum_sides(by_class: Any) -> Any:
+    """Each pair's sum, from last axes that hold a term for each class against each other class."""
+    pair = opponents(by_class.shape[-2])[0].ravel()
+    first, second = np.argsort(pair, kind="stable").reshape(-1, 2).T
+    flat = by_class.reshape(*by_class.shape[:-2], len(pair))
+    return flat[..., first] + flat[..., second]
+
+
 def _by_class(pair_scores: Array) -> Array:
     """Each class's score against each other class, positive where it wins."""
     pair, sign = opponents(math.isqrt(2 * pair_scores.shape[1]) + 1)

@@ -46,6 +46,8 @@ def encode_kernel(kernel: Kernel, arrays: Arrays) -> dict[str, Any]:
 
 def decode_kernel(saved: dict[str, Any], arrays: Arrays, given: Iterator[Kernel]) -> Kernel:
     """`given` supplies the code of the user's own parts, in the order of `own_parts`."""
+    # 0.1.0 also stored how it computed distances, which is now worked out from the rows.
+    stored = {name: value for name, value in saved["fields"].items() if name != "by_differences"}
     template = None
     if "own" in saved:
         if (template := next(given, None)) is None:
@@ -53,7 +55,7 @@ def decode_kernel(saved: dict[str, Any], arrays: Arrays, given: Iterator[Kernel]
                 f"the model uses your own kernel {saved['own']!r}, whose code no file holds; "
                 "pass it again, as in jaxsvm.load(path, kernel=...)"
             )
-        if not set(saved["fields"]) <= {field.name for field in _fields(template)}:
+        if not set(stored) <= {field.name for field in _fields(template)}:
             raise ModelFileError(f"the kernel given is not the model's, {saved['own']!r}")
     elif saved["type"] not in _BUILT_IN:
         raise ModelFileError(f"this release has no kernel {saved['type']!r}; upgrade jaxsvm")
@@ -61,7 +63,7 @@ def decode_kernel(saved: dict[str, Any], arrays: Arrays, given: Iterator[Kernel]
         name: decode_kernel(value["kernel"], arrays, given)
         if isinstance(value, dict) and "kernel" in value
         else _decode(value, arrays, getattr(template, name, None))
-        for name, value in saved["fields"].items()
+        for name, value in stored.items()
     }
     return _BUILT_IN[saved["type"]](**fields) if template is None else template.replace(**fields)
 

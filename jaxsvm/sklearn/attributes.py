@@ -9,7 +9,7 @@ import scipy.sparse
 from sklearn import get_config
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.kernels import Linear, Precomputed
+from jaxsvm.kernels import Precomputed, is_linear
 from jaxsvm.model import CLASSIFIERS, Model
 from jaxsvm.sparse import SparseRows
 
@@ -84,7 +84,7 @@ class FittedAttributes:
     @fitted_attribute
     def coef_(self, model: Model) -> Any:
         """The normal of each binary problem's hyperplane. Linear kernel only."""
-        if not isinstance(model.kernel, Linear):
+        if not is_linear(model.kernel):
             raise AttributeError("coef_ is only available when using a linear kernel")
         return self._in_format_of_X(np.atleast_2d(model.weights))
 

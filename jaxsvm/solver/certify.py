@@ -14,9 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.arrays import namespace, row_sums, set_at, take, top
+from jaxsvm.distances import Method
 from jaxsvm.solver.qp import halves, interval_ends, violations
 from jaxsvm.solver.result import ALLOWANCE, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
+from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import weighted_sum
 
@@ -25,8 +27,14 @@ _BLUR = 0.04
 
 
 def exact_scores(problem: Problem, state: State, rows: Array) -> Array:
-    """The scores of some rows, from the data in float64."""
+    """The scores of some rows, from the data in float64.
+
+    Distances come from differences, so they share no error with the solver's product form. Sparse
+    rows keep that form in columns where its worst case is within `geometry.tolerance`.
+    """
     geometry = problem.geometry.replace(precise=True)
+    if not isinstance(geometry.X, SparseRows):
+        geometry = geometry.replace(tolerance=Method.DIFFERENCES)
     team, left, c = geometry.team, geometry.features(rows), row_sums(state.coef)
 
     def add_tile(tile: Array, total: Array) -> Array:

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm import blocks
 from jaxsvm.arrays import marked_first, take
-from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels import Kernel, is_linear
 from jaxsvm.precision import in_float64
 from jaxsvm.sparse import SparseRows
 from jaxsvm.tiles import kernel_sums, origin_of, tile_shape, whole_gram
@@ -58,7 +59,7 @@ def _solve(
         shift = jnp.where(sizes > 0, _dot(mean, values[chosen] - product(change)), sums)
         return values.at[chosen].set(jnp.where(used, change, values[chosen])), shift
 
-    low_rank = isinstance(kernel, Linear) and not isinstance(X, SparseRows)
+    low_rank = is_linear(kernel) and not isinstance(X, SparseRows)
     method = _by_svd if low_rank and min(X.shape) <= _SVD_RANK else _by_cholesky
     sizes = [size for size in _SIZES if size < free.size and 32 * size * size <= max(memory, 2**20)]
     fits = free.size <= _SIZES[0] or (free.size <= _SIZES[-1] and 32 * free.size**2 <= memory)
@@ -102,7 +103,7 @@ def _by_conjugate_residuals(
     kernel: Kernel, X: Any, centre: Callable, used: Array
 ) -> tuple[Callable, Callable]:
     origin, count = origin_of(X), used.sum()
-    features, tile = kernel.features(X, origin), tile_shape(X, len(X), origin is None)
+    features, tile = blocks.features(kernel, X, origin), tile_shape(X, len(X), origin is None)
 
     def product(c: Array) -> Array:
         return kernel_sums(kernel, X, features, origin, c, tile, (count, count))

@@ -6,8 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvm import blocks
 from jaxsvm.arrays import add_at, first_in_tiles, namespace, take
-from jaxsvm.kernels import DistanceKernel, Features, Kernel
+from jaxsvm.blocks import Features, has_approximation
+from jaxsvm.distances import Tolerance
+from jaxsvm.kernels import Kernel
 from jaxsvm.pytree import PyTree, static
 from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.sparse import SparseRows
@@ -16,28 +19,23 @@ from jaxsvm.tiles import weighted_sum
 _LIGHT_NUMBERS = 1 << 16
 
 
-def has_float32(kernel: Kernel) -> bool:
-    """Whether the kernel's rounding error is understood well enough to evaluate it in float32."""
-    return isinstance(kernel, DistanceKernel) and kernel.slope < 2 and not kernel.by_differences
-
-
 def has_light_features(kernel: Kernel, X: Any) -> bool:
     """Whether NumPy can make the working features, and about as fast as compiled code would."""
-    return has_float32(kernel) and isinstance(X, np.ndarray) and X.size <= _LIGHT_NUMBERS
+    return has_approximation(kernel) and isinstance(X, np.ndarray) and X.size <= _LIGHT_NUMBERS
 
 
 def working_features(kernel: Kernel, X: Any, origin: Any) -> Features:
     """Features of all rows, in float32 if the kernel allows it."""
-    X = X.astype(float)
-    if not has_float32(kernel):
-        return kernel.features(X, origin)
-    return kernel.features((X if origin is None else X - origin[None]).astype(np.float32), None)
+    if has_approximation(kernel):
+        return blocks.approximate_features(kernel, X, origin, np.float32)
+    return blocks.features(kernel, X.astype(float), origin)
 
 
 class Geometry(PyTree):
     """The problem's row i is X[rows[i]], and has features `working[i]`. Past `count` is padding.
 
-    `precise` asks for float64 whatever the precision of `working`.
+    `precise` asks for float64 whatever the precision of `working`. `tolerance` is the
+    error allowed in a float64 entry.
     """
 
     kernel: Kernel
@@ -46,6 +44,7 @@ class Geometry(PyTree):
     rows: Array
     count: Array
     working: Features
+    tolerance: Tolerance = 0.0
     team: Team = static(SOLO)
     slots: int = static(0)  # of the cache
     precise: bool = static(False)
@@ -56,7 +55,7 @@ class Geometry(PyTree):
 
     @property
     def in_float32(self) -> bool:
-        return has_float32(self.kernel) and not self.precise
+        return has_approximation(self.kernel) and not self.precise
 
     @property
     def cached(self) -> bool:
@@ -76,15 +75,18 @@ class Geometry(PyTree):
         xp = namespace(self.working)
         if not self.in_float32:
             return xp.ones(self.size)
-        return 1 + self.kernel.slope * xp.asarray(self.working[1], float)  # type: ignore[attr-defined]
+        return 1 + blocks.lipschitz(self.kernel) * xp.asarray(self.working.norms, float)
 
     def features(self, index: Array) -> Features:
         if not self.precise:
             return take(self.working, index)
-        return self.kernel.features(take(self.X, take(self.rows, index)).astype(float), self.origin)
+        rows = take(self.X, take(self.rows, index)).astype(float)
+        return blocks.features(self.kernel, rows, self.origin)
 
     def between(self, left: Features, right: Features) -> Array:
-        return (self.kernel.rough() if self.in_float32 else self.kernel).block(left, right)
+        if self.in_float32:
+            return blocks.approximate_block(self.kernel, left, right)
+        return blocks.block(self.kernel, left, right, self.tolerance)
 
     def block(self, index: Array) -> Array:
         """The Gram block of the rows that all devices ask for."""

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 
 from jaxsvm.arrays import bucket, take
-from jaxsvm.kernels import Kernel, Linear, Lookup
+from jaxsvm.blocks import has_approximation, lipschitz
+from jaxsvm.distances import Method, Tolerance, products_suffice
+from jaxsvm.kernels import Kernel, Lookup, is_linear
 from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows
 from jaxsvm.solver import cache, certify, linear, newton, planning, small, steps, tall
@@ -18,9 +20,9 @@ from jaxsvm.solver.geometry import Geometry, has_light_features
 from jaxsvm.solver.monitor import Monitor, Pace
 from jaxsvm.solver.placement import OneDevice, OnMesh, compile_ahead
 from jaxsvm.solver.qp import QP, feasible_point
-from jaxsvm.solver.result import Goal, Solution
+from jaxsvm.solver.result import Goal, Solution, entry_tolerance
 from jaxsvm.solver.state import Phase, Problem, State, Tally
-from jaxsvm.sparse import rmatvec
+from jaxsvm.sparse import SparseRows, rmatvec
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -79,7 +81,7 @@ class Solver:
                 solution = self._solve_small(
                     qp, goal._replace(max_steps=0.0) if stop else goal, start
                 )
-            elif alone and isinstance(self.kernel, Linear):
+            elif alone and is_linear(self.kernel):
                 solution = self._solve_tall(given, goal, monitor) or _solve_linear(
                     place, self._padded, qp, goal, monitor
                 )
@@ -87,7 +89,9 @@ class Solver:
             else:
                 both = map(place.scatter, known or np.zeros((2, self.count)))
                 start = start, *both, guess is not None
-                solution, stop = self._solve_large(qp, goal, start, monitor)
+                solution, stop = self._solve_large(
+                    qp, goal, start, self._tolerance(given, goal), monitor
+                )
             coef, scores = place.collect(solution.coef), place.collect(solution.scores)
             solution = jax.tree.map(place.read, solution._replace(coef=None, scores=None))
         monitor.solved()
@@ -128,6 +132,14 @@ class Solver:
         part = place.run(_subset, whole.replace(X=None, kernel=None), indices, place.counts())
         return part.replace(X=whole.X, kernel=whole.kernel)
 
+    def _tolerance(self, qp: QP, goal: Goal) -> Tolerance:
+        """Sparse differences are slow to compile, so they are left out where none can be needed."""
+        tolerance = float(entry_tolerance(qp, goal))
+        if isinstance(self.X, SparseRows) and has_approximation(self.kernel):
+            suffice = products_suffice(self._geometry.working, lipschitz(self.kernel), tolerance)
+            return Method.PRODUCTS if suffice else tolerance
+        return tolerance
+
     def _take_cache(self, geometry: Geometry) -> cache.Cache | None:
         rows, stored = vars(self._spare).pop("last", (None, None))
         if not geometry.cached:
@@ -139,13 +151,13 @@ class Solver:
         )
 
     def _solve_small(self, qp: QP, goal: Goal, start: Any) -> Solution:
-        run, is_linear = self.place.run, isinstance(self.kernel, Linear)
+        run = self.place.run
         solution = jax.tree.map(np.asarray, run(small.by_smo, self._gram, qp, goal, start))
         if small.needs_interior(solution, goal):
-            if is_linear:
+            if is_linear(self.kernel):
                 return run(steps.linear_at_once, self._padded, qp, goal)
             return run(small.by_interior, self._gram, qp, goal, solution)
-        if is_linear:
+        if is_linear(self.kernel):
             return solution._replace(weights=run(rmatvec, self._padded, solution.coef.sum(0)))
         return solution
 
@@ -167,12 +179,12 @@ class Solver:
         return best if monitor.reason_to_stop() else None
 
     def _solve_large(
-        self, qp: QP, goal: Goal, start: tuple, monitor: Monitor
+        self, qp: QP, goal: Goal, start: tuple, tolerance: Tolerance, monitor: Monitor
     ) -> tuple[Solution, Any]:
         place, limit = self.place, steps.newton_limit(self.memory)
         rows = place.size * place.team.size
         slots = steps.cache_slots(self.kernel, self.X, rows, place.size, self.memory)
-        geometry = self._geometry.replace(slots=slots)
+        geometry = self._geometry.replace(slots=slots, tolerance=tolerance)
         problem = Problem(geometry, qp, goal, float(limit))
         state = place.run_light(planning.init, problem, *start)
         stored, tally = self._take_cache(geometry), Tally(*place.read(state.scalars))

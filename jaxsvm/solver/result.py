@@ -12,6 +12,7 @@ from jaxsvm.status import FitInfo, Status
 # A certain violation of this many tols passes. The rest of the promised 2 is left for rounding.
 ALLOWANCE = 1.95
 _LEAST_MARGIN = 1e-9
+_USUAL_MARGIN = 1e-3  # below this, the certificate has more scores to recompute
 
 
 class Goal(NamedTuple):
@@ -31,6 +32,13 @@ class Goal(NamedTuple):
         xp = namespace(self, offset)
         margin = xp.clip((offset[-1] - offset[0]) / 2, _LEAST_MARGIN, 1)
         return xp.where(self.per_margin, margin, 1.0)
+
+
+def entry_tolerance(qp: QP, goal: Goal) -> Array:
+    """An error in each kernel entry that moves no score by more than a hundredth of `tol`."""
+    xp = namespace(qp, goal)
+    unit = xp.where(goal.per_margin, _USUAL_MARGIN, 1.0)
+    return 0.01 * goal.tol * unit / xp.maximum((qp.upper - qp.lower).sum(), 1)
 
 
 class Solution(NamedTuple):

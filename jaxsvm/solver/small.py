@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels import Kernel, is_linear
 from jaxsvm.solver import interior, smo
 from jaxsvm.solver.qp import QP, offsets, snap
 from jaxsvm.solver.result import Goal, Solution, summarise
@@ -23,7 +23,7 @@ def suits(kernel: Kernel, rows: int, sides: int, memory: float) -> bool:
     """Whether this solver is the best. It also compiles in a fraction of the time of the others."""
     variables = rows * sides
     fits = variables <= _MOST_VARIABLES and 6 * 8 * variables**2 <= memory
-    return rows <= TINY_ROWS or (fits and not isinstance(kernel, Linear))
+    return rows <= TINY_ROWS or (fits and not is_linear(kernel))
 
 
 def by_smo(K: Array, qp: QP, goal: Goal, start: Array) -> Solution:

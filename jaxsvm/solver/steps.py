@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.arrays import namespace
-from jaxsvm.kernels import Kernel, Linear, Lookup
+from jaxsvm.blocks import has_approximation
+from jaxsvm.kernels import Kernel, Lookup, is_linear
 from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
-from jaxsvm.solver.geometry import Geometry, has_float32, working_features
+from jaxsvm.solver.geometry import Geometry, working_features
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution, summarise
 from jaxsvm.solver.state import Phase, Problem, State
@@ -34,7 +35,7 @@ def cache_slots(kernel: Kernel, X: Any, rows: int, own_rows: int, memory: float)
     if not costly or isinstance(kernel, Lookup):
         return 0
     batch = cache.batch_size(X, rows, rows // own_rows)
-    row_bytes = own_rows * (4 if has_float32(kernel) else 8)
+    row_bytes = own_rows * (4 if has_approximation(kernel) else 8)
     slots = min(rows + 2 * batch, int(0.9 * memory) // row_bytes) // batch * batch
     return slots if slots >= max(2 * batch, rows // 5) else 0
 
@@ -50,7 +51,7 @@ def geometry_of(kernel: Kernel, X: Any, origin: Any, count: Any, team: Team = SO
     origin = None if origin is None else origin.astype(float)
     rows = namespace(X).arange(len(X), dtype=np.int32)
     working = working_features(kernel, X, origin)
-    return Geometry(None, None, origin, rows, count, working, team)  # type: ignore[arg-type]
+    return Geometry(None, None, origin, rows, count, working, team=team)  # type: ignore[arg-type]
 
 
 def _is_next(phases: list[Phase], budget: Any, state: State) -> Array:
@@ -91,7 +92,7 @@ def small_by_smo(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Any) -> tupl
     """A small problem from its rows, in one step. It also gives the Gram matrix."""
     K = small_gram(kernel, X)
     solution = small.by_smo(K, qp, goal, start)
-    if isinstance(kernel, Linear):
+    if is_linear(kernel):
         solution = solution._replace(weights=rmatvec(X, solution.coef.sum(0)))
     return solution, K
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels import Kernel, is_linear
 from jaxsvm.precision import in_float64
 from jaxsvm.solver import cache, certify, planning, small, steps
 from jaxsvm.solver.qp import QP, feasible_point
-from jaxsvm.solver.result import Goal, Solution
+from jaxsvm.solver.result import Goal, Solution, entry_tolerance
 from jaxsvm.solver.state import Phase, Problem, State
+from jaxsvm.split_rows import SplitRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -33,14 +34,14 @@ def solve(
 def _solve(
     kernel: Kernel, X: Any, qp: QP, goal: Goal, guess: Array | None, memory: float
 ) -> Solution:
-    dtype = qp.target.dtype
+    dtype, X = qp.target.dtype, X.astype(float) if isinstance(X, SplitRows) else X
     qp, goal, guess = jax.tree.map(lambda a: jnp.asarray(a, float), (qp, goal, guess))
     if dtype == jnp.float32:  # leave room for the rounding
         goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
     start = feasible_point(qp, jnp.zeros_like(qp.target) if guess is None else guess)
     if small.suits(kernel, len(X), len(start), memory):
         solution = _solve_small(kernel, X, qp, goal, start)
-    elif isinstance(kernel, Linear):
+    elif is_linear(kernel):
         solution = steps.linear_at_once(X, qp, goal)
     else:
         solution = _solve_large(kernel, X, qp, goal, start, guess is not None, memory)
@@ -51,7 +52,7 @@ def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> So
     solution, K = steps.small_by_smo(kernel, X, qp, goal, start)
 
     def by_interior(solution: Solution) -> Solution:
-        if isinstance(kernel, Linear):
+        if is_linear(kernel):
             return steps.linear_at_once(X, qp, goal)
         return small.by_interior(K, qp, goal, solution)
 
@@ -64,7 +65,10 @@ def _solve_large(
     rows, origin = len(X), origin_of(X)
     geometry = steps.geometry_of(kernel, X, origin, jnp.int32(rows))
     geometry = geometry.replace(
-        kernel=kernel, X=X, slots=steps.cache_slots(kernel, X, rows, rows, memory)
+        kernel=kernel,
+        X=X,
+        tolerance=entry_tolerance(qp, goal),
+        slots=steps.cache_slots(kernel, X, rows, rows, memory),
     )
     limit = min(steps.newton_limit(memory), _NEWTON_SIZE)
     problem = Problem(geometry, qp, goal, limit)

@@ -78,19 +78,19 @@ def test_dense_and_sparse_rows_give_the_same_results():
     Z, w, c = rng.normal(size=(3, 50)), rng.normal(size=50), rng.normal(size=(2, 4))
     rows = np.array([[5, 0, 5, 19], [1, 2, 3, 4]])
 
-    def results(X, rows, c):
-        X = sparse.scale_columns(X[rows], w)
+    def results(X, rows, c, w):
+        X = X[rows]
         return (
-            sparse.inner(X, Z),
-            sparse.squared_norms(X),
+            sparse.inner(X, Z, w),
+            sparse.squared_norms(X, w),
             sparse.matvec(X, w),
             sparse.rmatvec(X, c),
         )
 
-    scaled = matrix.toarray()[rows] * w
-    expected = scaled @ Z.T, (scaled**2).sum(2), scaled @ w, np.einsum("br,brd->bd", c, scaled)
+    dense = matrix.toarray()[rows]
+    expected = dense * w @ Z.T, dense**2 @ w, dense @ w, np.einsum("br,brd->bd", c, dense)
     for X in (SparseRows.from_scipy(matrix), matrix.toarray()):
-        actual = jax.jit(jax.vmap(results, (None, 0, 0)))(X, rows, c)
+        actual = jax.jit(jax.vmap(results, (None, 0, 0, None)))(X, rows, c, w)
         for a, b in zip(actual, expected, strict=True):
             assert_allclose(a, b, atol=1e-10)
 

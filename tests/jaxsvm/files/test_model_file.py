@@ -128,7 +128,7 @@ def test_every_field_is_kept(round_trip):
         kernels.Linear(),
         kernels.Polynomial(np.int64(4), np.float32(0.1), 1e-300),
         kernels.Sigmoid(jnp.asarray(0.3), -1),
-        kernels.RBF([0.1, 0.2, 0.3], by_differences=True),
+        kernels.RBF([0.1, 0.2, 0.3]),
         2 * kernels.Laplacian(1 / 3) + kernels.Matern32(0.5) * kernels.Matern52(np.pi),
     ],
     ids=lambda kernel: type(kernel).__name__,

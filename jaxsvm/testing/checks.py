@@ -1,7 +1,4 @@
-"""Tools for property tests: Hypothesis strategies for data, and checks of kernels and of models.
-
-The checks use nothing that the solver recorded, and need no Hypothesis.
-"""
+"""Checks of kernels and of models. They use nothing that the solver recorded."""
 
 import functools
 import itertools
@@ -11,98 +8,35 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm.extras import require
 from jaxsvm.gram_matrix import gram
-from jaxsvm.kernels import Kernel, Linear, Precomputed
+from jaxsvm.kernels import Kernel, Precomputed, is_linear
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import Checks, as_rows, is_scipy
 
-__all__ = [
-    "check_kernel",
-    "check_kkt",
-    "kkt_violation",
-    "overlapping_data",
-    "regression_data",
-    "separable_data",
-]
-
-# One size, or the least and the greatest. Each new shape costs JAX a compilation.
-Size = int | tuple[int, int]
-
 _TILE = 2048
-
-
-def separable_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
-    """A strategy for (X, y): labels ±1, with a gap of at least 0.4 * scale between the classes."""
-
-    def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        y, normal = _labels(rng, len(X)), _direction(rng, X.shape[1])
-        along = X @ normal
-        return X + np.outer(y * (abs(along) + rng.uniform(0.2, 1)) - along, normal), y
-
-    return _data(build, rows, features, scale)
-
-
-def overlapping_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
-    """A strategy for (X, y): two clouds, labelled ±1, that no hyperplane separates."""
-
-    def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        y = _labels(rng, len(X))
-        X = X + np.outer(y, rng.uniform(0.2, 1) * _direction(rng, X.shape[1]))
-        X[np.argmax(y)] = X[y < 0].mean(0)
-        return X, y
-
-    return _data(build, rows, features, scale)
-
-
-def regression_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
-    """A strategy for (X, y), where y is a noisy wave of size about 1."""
-
-    def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        wave = np.sin(2 * X @ _direction(rng, X.shape[1]))
-        return X, wave + rng.normal(rng.normal(), rng.uniform(0.05, 0.5), len(X))
-
-    return _data(build, rows, features, scale)
-
-
-def _data(build: Callable, rows: Size, features: Size, scale: Any) -> Any:
-    st = require("hypothesis.strategies", "testing")
-    rows, features, scale = (np.broadcast_to(v, 2).tolist() for v in (rows, features, scale))
-    if min(rows) < 4 or min(features) < 1 or not min(scale) > 0:
-        raise ValueError("The data needs 4 rows or more, a feature, and a positive scale.")
-
-    def data(seed: int, rows: int, features: int, exponent: float) -> tuple[Any, Any]:
-        rng = np.random.default_rng(seed)
-        X, y = build(rng, rng.normal(size=(rows, features)))
-        return (X + rng.normal(size=features)) * 10**exponent, y
-
-    sizes = st.integers(*rows), st.integers(*features)
-    return st.builds(data, st.integers(0, 2**32 - 1), *sizes, st.floats(*np.log10(scale).tolist()))
-
-
-def _labels(rng: np.random.Generator, rows: int) -> np.ndarray:
-    positive = np.clip(round(rows * rng.uniform(0.3, 0.7)), 2, rows - 2)
-    return rng.permutation(np.where(np.arange(rows) < positive, 1.0, -1.0))
-
-
-def _direction(rng: np.random.Generator, features: int) -> np.ndarray:
-    vector = rng.normal(size=features)
-    return vector / np.linalg.norm(vector)
+_PLAIN_CALLS = 8  # pairs evaluated outside any transform, which is slow
 
 
 def check_kernel(kernel: Kernel, X: Any, *, semidefinite: bool = True, rtol: float = 1e-8) -> None:
     """Raise AssertionError unless the kernel is fit for an SVM on the dense rows X.
 
-    Its Gram matrix must match its values pair by pair, be symmetric and, unless `semidefinite` is
-    false, have no negative eigenvalue. Its gradient must be finite, at x = z too.
+    Its Gram matrix must match its values pair by pair, be the same under `jit`, be symmetric and,
+    unless `semidefinite` is false, have no negative eigenvalue. Its gradient must be finite, at
+    x = z too.
     """
     X = as_rows(X).astype(float)
     K = gram(kernel, X, X)  # given one set, `gram` would take symmetry for granted
     with jax.enable_x64(True):
-        values, gradients = jax.device_get(_pairwise(kernel, X))
+        values, gradients, traced = jax.device_get(_pairwise(kernel, X))
+        plain = np.array([kernel(x, z) for x, z in zip(X[:_PLAIN_CALLS], X[::-1], strict=False)])
     slack = rtol * abs(K).max()
     _expect(abs(K - values).max() <= slack, "The Gram matrix differs from kernel(x, z).")
+    _expect(abs(K - traced).max() <= slack, "The Gram matrix differs under jit.")
+    same = abs(K[:, ::-1].diagonal()[:_PLAIN_CALLS] - plain).max() <= slack
+    _expect(
+        same, "kernel(x, z) differs under jit: it may read state that is not one of its fields."
+    )
     _expect(abs(K - K.T).max() <= slack, "The kernel is not symmetric.")
     if semidefinite:
         least = np.linalg.eigvalsh(K)[0]
@@ -115,7 +49,7 @@ def check_kernel(kernel: Kernel, X: Any, *, semidefinite: bool = True, rtol: flo
 @jax.jit
 def _pairwise(kernel: Kernel, X: Any) -> Any:
     pair = jax.value_and_grad(lambda x, z: kernel(x, z))
-    return jax.vmap(lambda x: jax.vmap(lambda z: pair(x, z))(X))(X)
+    return *jax.vmap(lambda x: jax.vmap(lambda z: pair(x, z))(X))(X), gram(kernel, X, X)
 
 
 def check_kkt(model: Model, X: Any, y: Any = None, *, tol: float = 1e-3, **fit: Any) -> None:
@@ -150,11 +84,13 @@ def kkt_violation(
     if not (np.isfinite(model.dual_coef).all() and np.isfinite(model.intercept).all()):
         return np.inf
     weight, worst = Checks().weights(sample_weight, X.shape[0]), 0.0
+    by_weights = is_linear(model.kernel) and gram_function is None
+    normals = np.atleast_2d(model.weights) if by_weights else None
     for index, (rows, target, vectors, own) in enumerate(_problems(model, y, X.shape[0])):
         coef = np.zeros(X.shape[0])
         coef[model.support[vectors]] = own
-        if isinstance(model.kernel, Linear) and gram_function is None:
-            scores = X[rows] @ np.atleast_2d(model.weights)[index].astype(float)
+        if normals is not None:
+            scores = X[rows] @ normals[index].astype(float)
         else:
             scores = _expand(model, X[rows], vectors[own != 0], own[own != 0], gram_function)
         residual = target - scores - np.ravel(model.intercept)[index]

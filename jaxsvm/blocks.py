@@ -1,0 +1,134 @@
+"""A kernel between all rows of two sets: built-in kernels by matrix products, others pair by pair.
+
+The fast forms are here and not on the kernels' classes, so that no subclass can inherit one that
+disagrees with its `__call__`.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm import distances, sparse
+from jaxsvm.distances import Method, Points, Tolerance
+from jaxsvm.exponential import decay
+from jaxsvm.kernels import (
+    DISTANCE_KERNELS,
+    RBF,
+    Kernel,
+    Linear,
+    Lookup,
+    Polynomial,
+    Precomputed,
+    Product,
+    Scaled,
+    Sigmoid,
+    Sum,
+    built_in_type,
+)
+from jaxsvm.sparse import Rows
+from jaxsvm.split_rows import AnyRows, rounded, split
+
+# Rows in the form that `block` takes: a pytree whose leaves have one row for each point.
+Features = Any
+
+_PAIR_BATCH_ENTRIES = 1 << 22
+
+
+def features(kernel: Any, X: AnyRows, origin: Array | None) -> Features:
+    """Prepare rows for `block`. Both sides share an `origin`, a point near the data."""
+    kind = built_in_type(kernel)
+    if kind in DISTANCE_KERNELS:
+        return distances.points(X, origin, kernel.gamma, lipschitz(kernel))
+    if kind in (Sum, Product):
+        return features(kernel.left, X, origin), features(kernel.right, X, origin)
+    if kind is Scaled:
+        return features(kernel.kernel, X, origin)
+    return rounded(X)
+
+
+def block(kernel: Any, left: Features, right: Features, tolerance: Tolerance) -> Array:
+    """The kernel between every row of `left` and every row of `right`.
+
+    `tolerance` limits what cancellation in distances may add to the error of each entry.
+    """
+    kind = built_in_type(kernel)
+    if kind in DISTANCE_KERNELS:
+        slope = lipschitz(kernel)
+        return kernel.profile(
+            distances.squared_distances(left, right, kernel.gamma, slope, tolerance)
+        )
+    if kind is Linear:
+        return sparse.inner(left, right)
+    if kind in (Polynomial, Sigmoid):
+        inner = sparse.weighted_inner(left, right, kernel.gamma)
+        return kernel.profile(inner + jnp.asarray(kernel.coef0, inner.dtype))
+    if kind in (Sum, Product):
+        # In a product, each part's error is multiplied by the other part, whose size is unknown.
+        share = _divided(tolerance, 2 if kind is Sum else math.inf)
+        first = block(kernel.left, left[0], right[0], share)
+        second = block(kernel.right, left[1], right[1], share)
+        return first + second if kind is Sum else first * second
+    if kind is Scaled:
+        values = block(kernel.kernel, left, right, _divided(tolerance, kernel.scale))
+        return jnp.asarray(kernel.scale, values.dtype) * values
+    if kind is Precomputed:
+        return left[:, right[:, 0].astype(jnp.int32)]
+    if kind is Lookup:
+        rows, columns = left[:, 0].astype(jnp.int32), right[:, 0].astype(jnp.int32)
+        return jnp.asarray(kernel.matrix)[rows[:, None], columns[None]].astype(left.dtype)
+    return _pair_by_pair(kernel, left, right)
+
+
+def _divided(tolerance: Tolerance, factor: Any) -> Tolerance:
+    return tolerance if isinstance(tolerance, Method) else tolerance / jnp.maximum(factor, 1)
+
+
+def _pair_by_pair(kernel: Kernel, X: Rows, Z: Rows) -> Array:
+    if isinstance(X, sparse.SparseRows) or isinstance(Z, sparse.SparseRows):
+        raise TypeError("A kernel of your own needs dense rows: pass X.toarray().")
+    # A function of two points may build a vector for each pair, so rows go in batches.
+    batch = max(1, _PAIR_BATCH_ENTRIES // max(1, Z.size))
+    row = jax.checkpoint(lambda x: jax.vmap(lambda z: kernel(x, z))(Z))
+    with jax.default_matmul_precision("highest"):
+        values = lax.map(row, X, batch_size=min(batch, len(X)))
+    if values.ndim != 2:
+        raise ValueError(f"A kernel must return a scalar, not shape {values.shape[2:]}.")
+    return values.astype(X.dtype)
+
+
+def lipschitz(kernel: Kernel) -> float:
+    """The largest slope against r² of a built-in distance kernel. For any other it is infinite."""
+    return getattr(built_in_type(kernel), "lipschitz", math.inf)
+
+
+def has_approximation(kernel: Kernel) -> bool:
+    """Whether the kernel's rounding error is understood well enough for `approximate_block`."""
+    return lipschitz(kernel) < math.inf
+
+
+def approximate_features(kernel: Any, X: Rows, origin: Array | None, dtype: type) -> Points:
+    """Features in `dtype` that serve only the product form. NumPy rows stay in NumPy."""
+    centred = X.astype(float) if origin is None else X.astype(float) - origin[None]
+    return distances.centred_points(centred.astype(dtype), None, kernel.gamma)
+
+
+def approximate_block(kernel: Any, left: Points, right: Points) -> Array:
+    """The fastest form of `block`, for callers that bound its error. It has no derivative."""
+    if built_in_type(kernel) is RBF:
+        return decay(distances.by_products(left, right, kernel.gamma))
+    return block(kernel, left, right, Method.PRODUCTS)
+
+
+def for_transform(kernel: Kernel, X: Rows) -> AnyRows:
+    """Concrete rows in a form whose distances survive `to_ambient`."""
+    return split(X) if _has_distances(kernel) else X
+
+
+def _has_distances(kernel: Kernel) -> bool:
+    kind = built_in_type(kernel)
+    return kind in DISTANCE_KERNELS or (
+        kind is not None and any(map(_has_distances, kernel.parts().values()))
+    )

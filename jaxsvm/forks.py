@@ -1,0 +1,34 @@
+"""A process that is forked after JAX has started lacks JAX's threads, and would wait for ever."""
+
+import os
+import sys
+
+_lacks_threads = False
+
+
+def require_jax() -> None:
+    """Raise if JAX cannot run in this process."""
+    if _lacks_threads:
+        raise RuntimeError(
+            "This process was forked after JAX had started, so JAX cannot run in it. Start workers "
+            "with 'spawn', as in multiprocessing.get_context('spawn').Pool(), or use joblib."
+        )
+
+
+def _after_fork() -> None:
+    """JAX refuses this setting once it has started, which is its only public sign of that."""
+    global _lacks_threads
+    config = getattr(sys.modules.get("jax"), "config", None)
+    if config is None:
+        return
+    devices = config.jax_num_cpu_devices
+    try:
+        config.update("jax_num_cpu_devices", abs(devices) + 1)
+    except RuntimeError:
+        _lacks_threads = True
+    else:  # the child has one thread so far, so nothing can have seen the change
+        config.update("jax_num_cpu_devices", devices)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
