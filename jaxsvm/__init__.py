@@ -23,7 +23,7 @@ _MODULES = {
     "tuning": ("Tuned", "tune"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-_SUBMODULES = ("kernels", "plots", "sklearn", "testing")
+_SUBMODULES = ("files", "kernels", "plots", "sklearn", "testing")
 __all__ = sorted(_HOMES)
 
 

@@ -1,6 +1,7 @@
 """Importing the library is cheap, and changes nothing."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,27 @@ assert jax.config.values == settings
 
 def test_import_loads_no_extra_and_a_fit_leaves_the_configuration_alone():
     subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+
+
+RESOLVE = """
+import importlib, operator, sys
+for name in sys.argv[1:]:
+    # Start afresh, or one name could load the module that another needs.
+    for loaded in [module for module in sys.modules if module.partition(".")[0] == "jaxsvm"]:
+        del sys.modules[loaded]
+    operator.attrgetter(name)(importlib.import_module("jaxsvm"))
+assert not hasattr(importlib.import_module("jaxsvm").files, "absent")
+"""
+
+
+def test_every_dotted_name_in_the_docs_resolves_after_a_plain_import():
+    root = Path(__file__).parents[2]
+    text = "".join(
+        page.read_text("utf-8") for page in [root / "README.md", *root.glob("docs/*.md")]
+    )
+    names = set(re.findall(r"(?<![\w./])jaxsvm\.(\w+(?:\.\w+)*)", text))
+    assert "files.unseen.absorb_unseen" in names
+    subprocess.run([sys.executable, "-c", RESOLVE, *sorted(names)], check=True)
 
 
 @pytest.mark.parametrize(
