@@ -1,11 +1,14 @@
 """JAX's persistent compilation cache, set up through the environment before JAX is imported."""
 
 import os
+import re
 from pathlib import Path
 
 from jaxsvm.cli.messages import say
 
 MAX_BYTES = 256 << 20
+# JAX's warning about a damaged entry. It names the program, with which an entry's name starts.
+UNREADABLE = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
 
 
 def configure(enabled: bool) -> None:
@@ -22,6 +25,24 @@ def configure(enabled: bool) -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     # A command runs many programs that each compile in less than JAX's threshold of a second.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def discard_unreadable(warning: str) -> bool:
+    """Delete the entries that a warning from JAX is about. Returns whether there were any.
+
+    JAX neither writes an entry atomically nor replaces one, so a process that is killed can leave
+    half of one for ever. The warning comes before JAX compiles, so the same run stores a new one.
+    """
+    found, folder = re.match(UNREADABLE, warning), os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    if not found or not folder:
+        return False
+    try:
+        entries = list(Path(folder).glob(f"{found[1]}-*-cache"))
+        for path in entries:
+            path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return bool(entries)
 
 
 def _private_folder() -> Path:

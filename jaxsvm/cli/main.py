@@ -9,7 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxsvm.cli import cache
 from jaxsvm.cli.arguments import parse
@@ -40,6 +40,7 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            warnings.filterwarnings("always", cache.UNREADABLE)
             status = importlib.import_module(f"jaxsvm.cli.{args.module}").run(args)
         sys.stdout.flush()
         return int(status or Exit.OK)
@@ -57,5 +58,6 @@ def _run(args: argparse.Namespace) -> int:
     return Exit.ERROR
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    say(f"warning: {message}")
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if not cache.discard_unreadable(str(message)):
+        say(f"warning: {message}")

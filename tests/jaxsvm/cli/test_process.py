@@ -61,6 +61,17 @@ def test_the_second_run_compiles_nothing(folder):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
+def test_damaged_entries_are_replaced(folder):
+    save_model_and_data(Matern32(1.0))
+    first = start("predict m data.csv")
+    entries = sorted(folder.glob("*-cache"))
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:100])
+    healing = start("predict m data.csv", PYTHONWARNINGS="ignore")
+    assert entries and (healing.stdout, healing.stderr) == (first.stdout, "")
+    assert all(path.stat().st_size > 100 for path in entries)
+
+
 def test_labels_are_printed_in_utf_8_whatever_the_locale(folder):
     model = jaxsvm.Model.from_dual(Linear(), *clouds(), 0.0).replace(labels=Labels.of(["à", "é"]))
     jaxsvm.save(model, "m")
