@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxsvm
 from jaxsvm.cli.messages import Exit, say
+from jaxsvm.cli.paths import check_folder
 from jaxsvm.cli.pictures import new_axes, write_picture
 from jaxsvm.cli.scaling import scale_rows
 from jaxsvm.extras import require
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> Exit:
     folder = Path(args.output)
     problems = _problems()
     folder.mkdir(parents=True, exist_ok=True)
+    check_folder(folder)
     agreements = []
     for problem, answer in zip(problems, _solve_by_cvxopt(problems), strict=True):
         model = jaxsvm.fit_svc(problem.kernel, problem.X, problem.y, problem.C, tol=_TOL)

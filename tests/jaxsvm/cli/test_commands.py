@@ -1,5 +1,6 @@
 import csv
 import gzip
+import os
 import re
 from pathlib import Path
 
@@ -251,6 +252,21 @@ def test_a_mistake_gives_one_line_and_writes_nothing(cli, line, status, cause):
     err = cli(line, status).err
     assert err.startswith("jaxsvm: error: ") and err.count("\n") == 1 and cause in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("output", ["locked/old", "locked/new", "link"])
+def test_a_folder_that_takes_no_files_is_found_before_the_fit(cli, monkeypatch, output):
+    def open_unless_locked(path, *args, real=os.open, **options):
+        if "locked" in Path(path).parts:  # the superuser would ignore a mode
+            raise PermissionError(13, "Permission denied")
+        return real(path, *args, **options)
+
+    Path("locked").mkdir()
+    Path("locked/old").write_text("writable, but not replaceable")
+    Path("link").symlink_to("locked/old")
+    monkeypatch.setattr(os, "open", open_unless_locked)
+    done = cli(f"train signs.txt -o {output}", 1)
+    assert "cannot write in the folder" in done.err and not done.out
 
 
 def test_the_demo_agrees_with_cvxopt_and_draws(cli):
