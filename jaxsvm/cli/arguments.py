@@ -140,6 +140,7 @@ def _reading(parser: argparse.ArgumentParser) -> Any:
     add = group.add_argument
     add("--header", action=argparse.BooleanOptionalAction, help="(judged from the first row)")
     add("--decimal", choices=[".", ","], metavar="MARK", help=". or , (judged from the numbers)")
+    add("--delimiter", type=_delimiter, metavar="MARK", help="a character, tab or space (judged)")
     return group
 
 
@@ -192,6 +193,13 @@ def _gamma(text: str) -> float | str:
 
 def _grid(text: str) -> list[float]:
     return sorted({_positive(word) for word in text.split(",")})
+
+
+def _delimiter(text: str) -> str:
+    mark = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(mark) != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character, tab or space")
+    return mark
 
 
 def _kernel_name(text: str) -> str:

@@ -32,5 +32,7 @@ def read_rows(model: Model, args: argparse.Namespace) -> tuple[Any, np.ndarray |
         label_position=model.n_features,
         label_type=type_of_labels(model.classes) or "number",
     )
-    X, y, _ = read_data(args.data, layout=layout, header=args.header, decimal=args.decimal)
+    X, y, _ = read_data(
+        args.data, layout=layout, header=args.header, decimal=args.decimal, delimiter=args.delimiter
+    )
     return X, y

@@ -79,6 +79,7 @@ def _read(args: argparse.Namespace) -> Dataset:
         label_type="number" if is_regression else args.label_type,
         header=args.header,
         decimal=args.decimal,
+        delimiter=args.delimiter,
     )
     X, y, layout = data
     if y is None:

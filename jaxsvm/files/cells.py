@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "
 _NOT_FINITE = MISSING | {"inf", "-inf"}
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?(?<!,)")
 _INTEGER = re.compile(r"[+-]?\d+")
+_WHOLE = re.compile(r"[+-]?\d+([.,]0*)?")
 # A leading zero, or more digits than int64 holds, marks a code that a number would not preserve.
 _CODE = re.compile(r"0\d+|[+-]?\d{19,}")
 _SWAP_MARKS = str.maketrans(",.", ".,")
@@ -27,9 +28,15 @@ def is_word(cell: str) -> bool:
     return not looks_numeric(cell) and cell.lower() not in MISSING
 
 
-def number_parser(decimal: str) -> Callable[[str], float]:
-    """`float` for the given decimal mark. The other mark is an error."""
-    return float if decimal == "." else lambda cell: float(cell.translate(_SWAP_MARKS))
+def listing(cells: list[str]) -> str:
+    return ", ".join(repr(cell[:40]) for cell in cells[:8]) + (", ..." if len(cells) > 8 else "")
+
+
+def parse_numbers(cells: Sequence[str], decimal: str) -> Iterator[float]:
+    """`float` of each cell, for the given decimal mark. The other mark is a ValueError."""
+    if "_" in "".join(cells):  # float reads 2024_01 as Python source would
+        raise ValueError("a number has no underscore")
+    return map(float, cells if decimal == "." else (cell.translate(_SWAP_MARKS) for cell in cells))
 
 
 def number_problem(cell: str, decimal: str) -> str | None:
@@ -37,7 +44,8 @@ def number_problem(cell: str, decimal: str) -> str | None:
     if cell.lower() in MISSING:
         return f"the value is missing ({cell!r})" if cell else "the value is missing"
     try:
-        return None if math.isfinite(number_parser(decimal)(cell)) else f"{cell!r} is not finite"
+        (value,) = parse_numbers([cell], decimal)
+        return None if math.isfinite(value) else f"{cell!r} is not finite"
     except ValueError:
         if looks_numeric(cell):
             return f"{cell!r} is not a number in a file whose decimal mark is {decimal!r}"
@@ -60,10 +68,15 @@ def parse_labels(
             )
             raise DataError(f"{locate(cells.index(cell))}: {problem}{hint}")
     if chosen_type == "text":
-        return np.array(cells)
+        return np.array([cell.replace("\N{NO-BREAK SPACE}", " ") for cell in cells])
+    if not label_type and (pair := _equal_only_as_numbers(list(distinct), decimal)):
+        raise DataError(
+            f"{locate(cells.index(pair[1]))}: the labels {pair[0]!r} and {pair[1]!r} are one "
+            "number but different text; set the label type to text or to number"
+        )
     if all(_INTEGER.fullmatch(cell) and len(cell.lstrip("+-")) < 19 for cell in distinct):
         return np.array(list(map(int, cells)), dtype=np.int64)
-    y = np.array(list(map(number_parser(decimal), cells)))
+    y = np.array(list(parse_numbers(cells, decimal)))
     whole = (y == np.round(y)) & (np.abs(y) <= 2**53)  # 1.0 is the class that 1 is
     return y.astype(np.int64) if whole.all() else y
 
@@ -72,6 +85,16 @@ def type_of_labels(y: np.ndarray | None) -> LabelType | None:
     if y is None:
         return None
     return "text" if y.dtype.kind == "U" else "number"
+
+
+def _equal_only_as_numbers(cells: list[str], decimal: str) -> tuple[str, str] | None:
+    """Two labels, such as the versions 3.1 and 3.10, that reading them as numbers would merge."""
+    first: dict[float, str] = {}
+    for cell, value in zip(cells, parse_numbers(cells, decimal), strict=True):
+        other = first.setdefault(value, cell)
+        if other != cell and not (_WHOLE.fullmatch(cell) and _WHOLE.fullmatch(other)):
+            return other, cell
+    return None
 
 
 def _label_type(cells: list[str]) -> LabelType:

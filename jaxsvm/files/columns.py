@@ -1,11 +1,10 @@
-"""Decide whether a table has a header, and which of its columns are features and label."""
+"""Decide which columns of a table are its features and its label."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-from jaxsvm.files.cells import is_word, looks_numeric
+from jaxsvm.files.cells import listing
 from jaxsvm.files.dataset import DataError, ReadOptions
-from jaxsvm.files.records import Records
 
 
 @dataclass(frozen=True)
@@ -19,10 +18,7 @@ class Columns:
         return f"column {column + 1}" + (f" ({self.names[column]!r})" if self.names else "")
 
 
-def find_columns(records: Records, options: ReadOptions) -> Columns:
-    first = next(iter(records))
-    names = first.cells if _has_header(records, options) else None
-    count = len(names) if names else records.usual_width()
+def find_columns(names: list[str] | None, count: int, options: ReadOptions) -> Columns:
     layout = options.layout
     if names and layout and layout.feature_names:
         return _match_by_name(names, layout.feature_names, layout.label_name)
@@ -33,7 +29,7 @@ def find_columns(records: Records, options: ReadOptions) -> Columns:
     if not features:
         raise DataError(
             "found only one column, so there are no features; "
-            "separate columns with commas, semicolons, tabs or spaces"
+            "separate columns with commas, semicolons, tabs or spaces, or set the delimiter option"
         )
     return Columns(count, names, features, label)
 
@@ -50,7 +46,7 @@ def _label_position(names: list[str] | None, count: int, options: ReadOptions) -
         return None
     if isinstance(label, str):
         if not names or label not in names:
-            found = f"the columns are {_listing(names)}" if names else "there is no header"
+            found = f"the columns are {listing(names)}" if names else "there is no header"
             raise DataError(f"no column is named {label!r}; {found}")
         return names.index(label)
     if label is not None and not -count <= label < count:
@@ -61,7 +57,7 @@ def _label_position(names: list[str] | None, count: int, options: ReadOptions) -
 def _match_by_name(names: list[str], features: tuple[str, ...], label: str | None) -> Columns:
     position = {name: column for column, name in enumerate(names)}
     if absent := [name for name in features if name not in position]:
-        raise DataError(f"the model needs {_listing(absent)}, but the header has {_listing(names)}")
+        raise DataError(f"the model needs {listing(absent)}, but the header has {listing(names)}")
     _check_names(names, wanted=[*features, label] if label else list(features))
     label_column = position.get(label) if label else None
     return Columns(len(names), names, [position[name] for name in features], label_column)
@@ -78,52 +74,8 @@ def _check_names(names: list[str], wanted: list[str]) -> None:
         raise DataError(f"the header has more than one column named {repeated[0]!r}")
 
 
-def _has_header(records: Records, options: ReadOptions) -> bool:
-    """A doubtful first row counts as data, where a word is an error, or else is refused."""
-    if options.header is not None:
-        return options.header
-    first, *rest = records.sample()
-    cells, layout = first.cells, options.layout
-    if layout and layout.feature_names and set(layout.feature_names) <= set(cells):
-        return True
-    if isinstance(options.label, str):
-        return True
-
-    label = _guess_label_position(len(cells), options)
-    features = [cell for column, cell in enumerate(cells) if column != label]
-    if label is None:
-        label_is_name = not any(map(looks_numeric, cells))
-    else:
-        label_is_name = is_word(cells[label]) and not any(
-            record.cells[label : label + 1] == [cells[label]] for record in records.without_first()
-        )
-    mostly_words = sum(map(is_word, features)) > sum(map(looks_numeric, features))
-    if label_is_name and (mostly_words or not features):
-        return True
-    if layout or not rest or not all(map(looks_numeric, features)):
-        return False
-
-    # Numbers can be names too: wavelengths, or a data frame's default 0, 1, 2, ...
-    if label_is_name and label is not None:
-        others = Counter(cell for record in rest for cell in record.cells[label : label + 1])
-        doubtful = all(map(looks_numeric, others)) or min(others.values()) >= 5
-    else:
-        counts_up = len(cells) > 2 and cells == [str(i) for i in range(len(cells))]
-        doubtful = counts_up and any("." in cell for cell in rest[0].cells)
-    if doubtful:
-        raise DataError(
-            f"line {first.line} ({_listing(cells)}) could be a header or data; "
-            "say which with the header option"
-        )
-    return False
-
-
-def _guess_label_position(count: int, options: ReadOptions) -> int | None:
+def guess_label_position(count: int, options: ReadOptions) -> int | None:
     try:
         return _label_position(None, count, options)
     except DataError:
         return None  # names may yet line the columns up; if not, the error comes again
-
-
-def _listing(names: list[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:8]) + (", ..." if len(names) > 8 else "")

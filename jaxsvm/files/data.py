@@ -21,6 +21,7 @@ def read_data(
     label_type: LabelType | None = None,
     header: bool | None = None,
     decimal: str | None = None,
+    delimiter: str | None = None,
 ) -> Dataset:
     """Read features and labels, or raise a `DataError` that names the line and the cause.
 
@@ -32,6 +33,7 @@ def read_data(
         label_type: "number" or "text". By default, numbers if all labels are numbers.
         header: Whether a table's first row holds names. By default, judged from that row.
         decimal: A table's decimal mark, "." or ",". By default, judged from its numbers.
+        delimiter: The character between a table's cells. By default, judged from its first rows.
     """
     if label is not None and (layout or not labelled):
         raise ValueError("label cannot be given together with layout or labelled=False")
@@ -39,13 +41,16 @@ def read_data(
         raise ValueError(f"label_type must be 'number' or 'text', not {label_type!r}")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"delimiter must be one character between cells, not {delimiter!r}")
     if isinstance(label, str):
         label = unicodedata.normalize("NFC", label)
     label_type = label_type or (layout.label_type if layout else None)
-    options = ReadOptions(label, layout, labelled, label_type, header, decimal)
+    options = ReadOptions(label, layout, labelled, label_type, header, decimal, delimiter)
     try:
         lines = _read_lines(os.fspath(path))
-        return read_libsvm(lines, options) if is_libsvm(lines) else read_table(lines, options)
+        read = read_libsvm if delimiter is None and is_libsvm(lines) else read_table
+        return read(lines, options)
     except DataError as error:
         raise DataError(f"{os.fspath(path)}: {error}") from None
 

@@ -52,3 +52,4 @@ class ReadOptions:
     label_type: LabelType | None = None
     header: bool | None = None
     decimal: str | None = None
+    delimiter: str | None = None

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, Self
 
-from jaxsvm.files.cells import is_word, looks_numeric
-from jaxsvm.files.dataset import DataError
+from jaxsvm.files.cells import looks_numeric
+from jaxsvm.files.dataset import DataError, ReadOptions
+from jaxsvm.files.delimiter import find_delimiter
 
 SAMPLE_ROWS = 50
 
 
 class Record(NamedTuple):
     line: int  # from 1, as an editor counts
+    last_line: int  # a quoted cell can hold line breaks
     cells: list[str]  # stripped, and without empty cells at the end
 
 
@@ -25,21 +27,15 @@ class Records:
     lines: list[str]
     delimiter: str
     start: int = 0  # the number of lines to pass over
+    comments: tuple[str, ...] = ()  # the text of the lines above the table that start with "# "
 
     @classmethod
-    def detect(cls, lines: list[str]) -> Self:
-        """Use the delimiter that splits the first lines into the fewest cells that are words."""
+    def of(cls, lines: list[str], options: ReadOptions) -> Self:
         start = next((i for i, line in enumerate(lines) if line.strip() and line[:2] != "# "), 0)
         sample = list(islice(filter(str.strip, lines[start:]), SAMPLE_ROWS))
-        sample = sample[len(sample) // 2 :]  # past any title and header
-        words = {}
-        for delimiter in "\t;,| ":
-            rows = [_split_line(line, delimiter) for line in sample]
-            if 2 * sum(len(row) > 1 for row in rows) > len(rows):
-                words[delimiter] = sum(is_word(cell.strip()) for row in rows for cell in row)
-        if "\t" in words:
-            words.pop(" ", None)  # a space between tabs belongs to its cell, as in "1 000"
-        return cls(lines, min(words, key=words.__getitem__, default=","), start)
+        delimiter = options.delimiter or find_delimiter(sample, options.decimal)
+        comments = tuple(line[2:].strip() for line in lines[:start] if line[2:].strip())
+        return cls(lines, delimiter, start, comments)
 
     def __iter__(self) -> Iterator[Record]:
         lines = islice(self.lines, self.start, None)
@@ -50,9 +46,10 @@ class Records:
                 cells = list(map(str.strip, row))
                 while cells and not cells[-1]:
                     cells.pop()
+                last_line = self.start + reader.line_num
                 if cells:
-                    yield Record(line, cells)
-                line = self.start + reader.line_num + 1
+                    yield Record(line, last_line, cells)
+                line = last_line + 1
         except csv.Error as error:
             raise DataError(f"line {line}: {error}; check the quotation marks") from None
 
@@ -67,8 +64,8 @@ class Records:
         return replace(self, start=record.line - 1)
 
     def without_first(self) -> Self:
-        following = list(islice(self, 1, 2))
-        return self.starting_at(following[0]) if following else replace(self, lines=[])
+        first = next(iter(self))
+        return replace(self, start=first.last_line)
 
     def without_title(self) -> Self:
         """Pass over leading rows that are too short to be a header and that hold no number."""
@@ -78,10 +75,3 @@ class Records:
             if len(filled) > longest_title or any(map(looks_numeric, filled)):
                 return self.starting_at(record)
         return self
-
-
-def _split_line(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line.strip(" \n")], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return [line]  # a cell beyond csv's size limit: this delimiter does not split the line

@@ -9,28 +9,31 @@ import numpy as np
 from jaxsvm.files.cells import (
     is_word,
     looks_numeric,
-    number_parser,
     number_problem,
     parse_labels,
+    parse_numbers,
     type_of_labels,
 )
-from jaxsvm.files.columns import Columns, find_columns
+from jaxsvm.files.columns import Columns, find_columns, guess_label_position
 from jaxsvm.files.dataset import DataError, Dataset, Layout, ReadOptions
+from jaxsvm.files.header import find_header
 from jaxsvm.files.records import Record, Records
 
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 def read_table(lines: list[str], options: ReadOptions) -> Dataset:
-    rows, columns = _find_rows(Records.detect(lines), options)
+    rows, columns = _find_rows(Records.of(lines, options), options)
     decimal = options.decimal or _decimal_mark(rows, columns, options)
-    parse = number_parser(decimal)
 
-    values, labels, line_numbers = array("d"), [], array("q")
+    values, labels, line_numbers, end = array("d"), [], array("q"), rows.start
     for record in rows:
+        if options.layout and record.line > end + 1:
+            _check_no_empty_row(rows, range(end + 1, record.line), columns)
+        end = record.last_line
         cells = _padded(record, columns)
         try:
-            values.extend(map(parse, map(cells.__getitem__, columns.features)))
+            values.extend(parse_numbers([cells[column] for column in columns.features], decimal))
         except ValueError:
             raise _bad_cell(record, columns, decimal) from None
         line_numbers.append(record.line)
@@ -57,8 +60,11 @@ def _find_rows(records: Records, options: ReadOptions) -> tuple[Records, Columns
     if not records.sample():
         raise DataError("there are no rows of data")
     table = records.without_title()
-    columns = find_columns(table, options)
-    if columns.names is None:
+    label = guess_label_position(len(next(iter(table)).cells), options)
+    header = find_header(table, label, options)
+    names = header.names if header else None
+    columns = find_columns(names, len(names) if names else table.usual_width(), options)
+    if not header or not header.is_first_row:
         return records, columns  # with no header below it, a "title" may be a damaged row
     if not table.without_first().sample():
         raise DataError("there is a header, but no rows of data")
@@ -67,8 +73,16 @@ def _find_rows(records: Records, options: ReadOptions) -> tuple[Records, Columns
 
 def _decimal_mark(rows: Records, columns: Columns, options: ReadOptions) -> str:
     sign_of_comma_in_cell = '"' if rows.delimiter == "," else ","
-    if not any(sign_of_comma_in_cell in line for line in islice(rows.lines, rows.start, None)):
-        return "."
+    has_commas = any(sign_of_comma_in_cell in line for line in islice(rows.lines, rows.start, None))
+    if has_commas and _is_decimal_mark(",", rows, columns, options):
+        return ","
+    if rows.delimiter == ";":  # usual where a point separates thousands
+        _is_decimal_mark(".", rows, columns, options)
+    return "."
+
+
+def _is_decimal_mark(mark: str, rows: Records, columns: Columns, options: ReadOptions) -> bool:
+    """Whether some number has this mark. It is an error if all that do could be thousands."""
     numeric = list(columns.features)
     if columns.label is not None and options.label_type != "text":
         numeric.append(columns.label)
@@ -76,16 +90,26 @@ def _decimal_mark(rows: Records, columns: Columns, options: ReadOptions) -> str:
     for record in rows:
         cells = _padded(record, columns)
         for column in numeric:
-            if "," in (cell := cells[column]) and looks_numeric(cell):
+            if mark in (cell := cells[column]) and looks_numeric(cell):
                 if not _THOUSANDS.fullmatch(cell):
-                    return ","
+                    return True
                 doubt = doubt or f"line {record.line}, {columns.describe(column)}: {cell!r}"
     if doubt:
         raise DataError(
-            f"{doubt} could have a decimal comma or a thousands separator; "
-            "set the decimal option to ',' or remove the separators"
+            f"{doubt} could have a decimal mark or a thousands separator; "
+            f"set the decimal option to {mark!r} or remove the separators"
         )
-    return "."
+    return False
+
+
+def _check_no_empty_row(rows: Records, skipped: range, columns: Columns) -> None:
+    """Predictions are matched to rows by their order. A bare line is a row only of one column."""
+    for line in skipped:
+        if columns.count == 1 or rows.lines[line - 1].strip(" \n"):
+            raise DataError(
+                f"line {line} is an empty row, and to leave it out would shift the predictions "
+                "after it; fill it in or remove it"
+            )
 
 
 def _check_last_column_is_filled(rows: Records) -> None:
@@ -111,9 +135,10 @@ def _padded(record: Record, columns: Columns) -> list[str]:
 def _bad_cell(record: Record, columns: Columns, decimal: str) -> DataError:
     cells = _padded(record, columns)
     if len(record.cells) == 1 < columns.count and is_word(cells[0]):
+        hint = ", or set the decimal option to ',' if it names one column" * (columns.count == 2)
         return DataError(
             f"line {record.line} has only the text {cells[0][:40]!r} where {columns.count} "
-            "columns belong; remove it if it is a title or a note"
+            f"columns belong; remove it if it is a title or a note{hint}"
         )
     problems = ((column, number_problem(cells[column], decimal)) for column in columns.features)
     column, problem = next((column, problem) for column, problem in problems if problem)

@@ -120,6 +120,13 @@ def test_a_stray_label_is_pointed_out(cli):
     assert jaxsvm.load("m").multiclass == "ovr"
 
 
+def test_a_delimiter_of_ones_own(cli):
+    write("odd.txt", *X.T, y.astype(int), delimiter="~")
+    wanted = cli("train signs.txt -o m --delimiter tab").report["training score"]
+    assert cli("train odd.txt -o m --delimiter ~").report["training score"] == wanted
+    assert cli("predict m odd.txt --delimiter ~").err == wanted + "\n"
+
+
 def test_one_class_takes_every_column_as_a_feature(cli):
     write("bare.csv", *X.T)
     report = cli("train bare.csv -o m --task one-class --nu 0.2").report

@@ -1,8 +1,11 @@
+import csv
 import gzip
+import io
 import json
 import subprocess
 import sys
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +84,8 @@ def test_gzip(read):
         (["007", "7"], None),
         (["NA", "None", "EU"], None),
         (["1_0", "10"], None),
+        (["1", "+1", "1.0", "-0", "0"], [1, 1, 1, 0, 0]),
+        (["a\N{NO-BREAK SPACE}b", "a b"], ["a b", "a b"]),
         (["class 1", "class 2"], None),
         (["thé", "=café"], None),
         (["1" * 20, "1" * 19 + "2"], None),
@@ -121,6 +126,17 @@ def test_a_file_with_no_labels(read, header):
         (",,cat\n" + BARE, "line 1, column 1.*missing"),
         ("400,410,y\n1,2,1\n3,4,0\n", "line 1.*header or data"),
         ("0,1,2\n0.5,2,1\n3,4,0\n", "line 1.*header or data"),
+        ("0,1,2,3\n5,2,1,0\n3,4,0,3\n", "line 1.*header or data"),
+        ("1,2,3,4,5\n5,2,1,0,5\n3,4,0,3,1\n", "line 1.*header or data"),
+        ("0,1,kind\n0.5,2,cat\n3,4,dog\n", "line 1.*header or data"),
+        ("2019,2020,2021\n1.5,2.5,1\n3.5,4.5,0\n", "line 1.*header or data"),
+        ("400.5,401.5,kind\n0.1,0.2,cat\n0.3,0.4,dog\n", "line 1.*header or data"),
+        ("1,10 mg\n2,20 mg\n", "split at ',' or at ' '.*delimiter option"),
+        ("a,y\n1,3.1\n2,3.10\n", "line 3, column 2.*'3.1' and '3.10'.*label type"),
+        ("a,y\n1,1E2\n2,10E1\n", "line 3, column 2.*'1E2' and '10E1'.*label type"),
+        ("a,y\n2024_01,1\n", "line 2, column 1.*'2024_01' is not a number"),
+        ("a;y\n1_0,5;1\n2,5;0\n", "line 2, column 1.*'1_0,5' is not a number"),
+        ("a;y\n15;0\n1.200;1\n", "line 3, column 1.*thousands"),
         ("a,y\n1,0.5\n2,NA\n", "line 3, column 2.*missing.*label type"),
         ("a;y\n1,234;1\n", "line 2, column 1.*thousands"),
         ("a;y\n1,5;1\n1.234;0\n", "line 3, column 1.*decimal mark"),
@@ -155,6 +171,48 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("a,y\n1,1\n2,NA\n", label_type="text").y.tolist() == ["1", "NA"]
     with pytest.raises(DataError, match=r"line 3, column 2.*'2o' is not a number"):
         read("a,y\n1,1\n2,2o\n", label_type="number")
+    with pytest.raises(DataError, match="'1_0' is not a number"):
+        read("a,y\n1,1\n2,1_0\n", label_type="number")
+    assert read("a,y\n1,3.1\n2,3.10\n", label_type="text").y.tolist() == ["3.1", "3.10"]
+    assert read("a,y\n1,3.1\n2,3.10\n", label_type="number").y.tolist() == [3.1, 3.1]
+    assert read("a;y\n1.200;1\n", decimal=".").X.tolist() == [[1.2]]
+    assert read("1,10 mg\n", delimiter=",").y.tolist() == ["10 mg"]
+    assert read("1,10 mg\n", delimiter=" ").X.tolist() == [[1.1]]
+    assert read("1,5 2,5 cat\n").X.tolist() == [[1.5, 2.5]]
+    assert read("1,5 2\n", decimal=",").X.tolist() == [[1.5]]
+    assert read("1:2:cat\n", delimiter=":").X.tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("header", ["", "a\n"])
+def test_one_column_with_decimal_commas(read, header):
+    assert read(header + "0,5\n7\n-3,75\n", labelled=False, decimal=",").X.tolist() == [
+        [0.5],
+        [7],
+        [-3.75],
+    ]
+
+
+@pytest.mark.parametrize(("delimiter", "decimal"), [*product(",;\t|", ".,"), (" ", ".")])
+@pytest.mark.parametrize("header", [[], [["a", "b", "the kind"]]])
+@pytest.mark.parametrize("label", ["class 7", "7 up", "a;b", "a|b", "Lee, Ann", "3 x 4 cm"])
+def test_text_does_not_sway_the_delimiter(read, delimiter, header, label, decimal):
+    text = io.StringIO()
+    rows = [[f"1{decimal}5", 2, label], [f"3{decimal}25", 4, label]]
+    csv.writer(text, delimiter=delimiter).writerows(header + rows)
+    data = read(text.getvalue())
+    assert (data.X.tolist(), data.y.tolist()) == ([[1.5, 2], [3.25, 4]], [label] * 2)
+
+
+@pytest.mark.parametrize("delimiter", ", \t")
+def test_the_header_of_numpy_savetxt(tmp_path, delimiter):
+    path, header = tmp_path / "data", "Measured on a Monday\n" + delimiter.join("yab")
+    np.savetxt(path, [[1, 2, 3], [0, 4, 5]], delimiter=delimiter, header=header)
+    for label in ("y", 0):
+        X, y, layout = read_data(path, label)
+        assert (X.tolist(), y.tolist()) == ([[2, 3], [4, 5]], [1, 0])
+        assert layout.feature_names == ("a", "b")
+    assert read_data(path, header=True).y.tolist() == [3, 5]
+    assert read_data(path, header=False).layout.feature_names is None
 
 
 @pytest.mark.parametrize(
@@ -166,6 +224,16 @@ def test_options_settle_what_is_ambiguous(read):
         ("1,2,dog\n", ["dog"]),
         ("1,2,7\n", ["7"]),
         ("1 2\n", None),
+        ("# b,a\n2,1\n", None),
+        ("# b,a\n2 1\n", None),
+        ("# b,a,kind\n2,1,\n", None),
+        ("# b a\n# in metres\n2 1\n", None),
+        ("# 5,6\n1,2\n", None),
+        ("# new pets\n1 2\n", None),
+        ("# a,b\nb,a\n2,1\n", None),
+        ("owner,sex,town,b,a\nJo Ann May,f,St Ives,2,1\n", None),
+        ("row id,sex,town,b,a\n7 x,f,Hull,2,1\n", None),
+        ("a,b\n\n1,2\n\n,\n", None),
     ],
 )
 def test_a_layout_lines_columns_up(read, text, labels):
@@ -178,11 +246,32 @@ def test_a_layout_lines_columns_up(read, text, labels):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a,c,kind\n1,2,cat\n", "needs 'b'"), ("1,2,3,4\n", "4 columns, but the model has 2")],
+    [
+        ("a,c,kind\n1,2,cat\n", "needs 'b'"),
+        ("# p,q\n1,2\n", "needs 'a', 'b'"),
+        ("1,2,3,4\n", "4 columns, but the model has 2"),
+        ("0,1\n0.5,7\n", "line 1.*header or data"),
+        ("0,1,kind\n0.5,7,cat\n", "line 1.*header or data"),
+        ("a,b\n1,2\n\n,\n3,4\n", "line 4 is an empty row"),
+        ("a\tb\n\t\n3\t4\n", "line 2 is an empty row"),
+        ('"",""\n3,4\n', "line 1 is an empty row"),
+    ],
 )
 def test_columns_that_cannot_be_lined_up(read, text, message):
     with pytest.raises(DataError, match=message):
         read(text, layout=read(CLEAN).layout)
+
+
+def test_a_blank_line_is_an_empty_row_of_one_column(read):
+    with pytest.raises(DataError, match="line 3 is an empty row"):
+        read("a\n1\n\n2\n", layout=read("a,y\n1,1\n").layout)
+
+
+def test_a_row_of_data_is_not_taken_for_names_that_are_numbers(read):
+    layout = read("0,1,y\n0.5,2,cat\n", header=True).layout
+    assert read("0,1\n3,4\n", layout=layout).X.tolist() == [[3, 4]]
+    with pytest.raises(DataError, match="header or data"):
+        read("1,0\n3,4\n", layout=layout)
 
 
 @pytest.mark.parametrize("zero_based", [False, True])

@@ -1,0 +1,122 @@
+"""Find the names of a table's columns: in its first row, in a comment above it, or nowhere."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from jaxsvm.files.cells import is_word, listing, looks_numeric
+from jaxsvm.files.dataset import DataError, ReadOptions
+from jaxsvm.files.delimiter import DELIMITERS, split_line
+from jaxsvm.files.records import Records
+
+_FAR = 10  # a number this many times its column's range away from it may be a name
+
+
+class Header(NamedTuple):
+    names: list[str]
+    is_first_row: bool
+
+
+def find_header(records: Records, label: int | None, options: ReadOptions) -> Header | None:
+    """The header, if there is one. `label` is where the label would be in a table without one."""
+    if options.header is False:
+        return None
+    first = next(iter(records))
+    verdict = _first_row_is_header(records, label, options)
+    if verdict or (verdict is None and options.header):
+        return Header(first.cells, is_first_row=True)
+    if names := _names_in_comment(records, options):
+        return Header(names, is_first_row=False)
+    if options.header or isinstance(options.label, str):
+        return Header(first.cells, is_first_row=True)
+    if verdict is None:
+        raise DataError(
+            f"line {first.line} ({listing(first.cells)}) could be a header or data; "
+            "say which with the header option"
+        )
+    return None
+
+
+def _first_row_is_header(records: Records, label: int | None, options: ReadOptions) -> bool | None:
+    """None if it could be either. A row of words and numbers is data, where a word is an error."""
+    cells, *below = (record.cells for record in records.sample())
+    layout = options.layout
+    if layout and layout.feature_names and set(layout.feature_names) <= set(cells):
+        in_order = tuple(c for c in cells if c != layout.label_name) == layout.feature_names
+        # Names such as 0 and 1 can also turn up in a row of data.
+        return in_order or not all(map(looks_numeric, layout.feature_names)) or None
+    if options.label in cells:
+        return True
+
+    features = {column: cell for column, cell in enumerate(cells) if column != label}
+    if label is None:
+        label_recurs, label_is_name = False, not any(map(looks_numeric, cells))
+    else:
+        label_recurs = any(
+            record.cells[label : label + 1] == [cells[label]] for record in records.without_first()
+        )
+        label_is_name = is_word(cells[label]) and not label_recurs
+    words, numbers = (sum(map(test, features.values())) for test in (is_word, looks_numeric))
+    if label_is_name and (words > numbers or not features):
+        return True
+    if not below or numbers < len(features):
+        return False
+
+    # Numbers can be names too: wavelengths, years, or a data frame's default 0, 1, 2, ...
+    if _counts_columns(cells, below):
+        return None
+    if label_recurs:
+        return False
+    if label_is_name and label is not None:
+        others = Counter(cell for row in below for cell in row[label : label + 1] if cell)
+        if others and (all(map(looks_numeric, others)) or min(others.values()) >= 5):
+            return None
+        if _counts_columns(list(features.values()), below):
+            return None
+    apart = (_stands_apart(cell, column, below) for column, cell in features.items())
+    return None if len(set(features.values())) == len(features) > 1 and all(apart) else False
+
+
+def _counts_columns(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether the row is 0, 1, 2, ... or 1, 2, 3, ... and too long or out of place for chance."""
+    counting = [str(number) for number in range(len(cells) + 1)]
+    if cells == counting[:-1]:
+        return len(cells) > 2 or any(map(_has_decimal_mark, below[0]))
+    return cells == counting[1:] and len(cells) > 4
+
+
+def _stands_apart(cell: str, column: int, below: list[list[str]]) -> bool:
+    """Whether a number is the only whole one in its column, or lies far from the others."""
+    others = [row[column] for row in below if len(row) > column and looks_numeric(row[column])]
+    if len(others) < 2:
+        return False
+    if not _has_decimal_mark(cell) and all(map(_has_decimal_mark, others)):
+        return True
+    value, *values = (float(text.replace(",", ".")) for text in (cell, *others))
+    low, high = min(values), max(values)
+    return max(low - value, value - high) > _FAR * (high - low or 1)
+
+
+def _has_decimal_mark(cell: str) -> bool:
+    return looks_numeric(cell) and ("." in cell or "," in cell)
+
+
+def _names_in_comment(records: Records, options: ReadOptions) -> list[str] | None:
+    """A leading comment with a name for each column, such as `numpy.savetxt` writes."""
+    layout, width = options.layout, records.usual_width()
+    known = {name.casefold() for name in (layout.feature_names if layout else None) or ()}
+    fitting = []
+    for comment in reversed(records.comments):
+        names = split_line(comment, records.delimiter)
+        # savetxt leaves the header's delimiter to its caller, so it may differ from the rows'.
+        for reading in (names, re.findall(f"[^{DELIMITERS}]+", comment)):
+            is_known = known.intersection(map(str.casefold, reading)) or options.label in reading
+            if is_known and len(reading) == width:
+                return reading
+        if known and known <= set(map(str.casefold, names)) and records.delimiter != " ":
+            return names  # the last columns may be empty
+        if len(set(names)) == len(names) == width and 2 * sum(map(is_word, names)) > width:
+            fitting.append(names)
+    if known:  # names that the model lacks are an error, but prose is not
+        return next((n for n in fitting if " " not in records.delimiter + "".join(n)), None)
+    return next(iter(fitting), None)
