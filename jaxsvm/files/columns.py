@@ -55,10 +55,15 @@ def _label_position(names: list[str] | None, count: int, options: ReadOptions) -
 
 
 def _match_by_name(names: list[str], features: tuple[str, ...], label: str | None) -> Columns:
+    # Letter case counts only where it tells two names apart.
+    wanted = [*features, label] if label else list(features)
+    folded = Counter(name.casefold() for name in wanted)
+    spelling = {n.casefold(): n for n in wanted if n not in names and folded[n.casefold()] == 1}
+    names = [spelling.get(name.casefold(), name) for name in names]
     position = {name: column for column, name in enumerate(names)}
     if absent := [name for name in features if name not in position]:
         raise DataError(f"the model needs {listing(absent)}, but the header has {listing(names)}")
-    _check_names(names, wanted=[*features, label] if label else list(features))
+    _check_names(names, wanted)
     label_column = position.get(label) if label else None
     return Columns(len(names), names, [position[name] for name in features], label_column)
 

@@ -69,7 +69,9 @@ def _first_row_is_header(records: Records, label: int | None, options: ReadOptio
         return False
     if label_is_name and label is not None:
         others = Counter(cell for row in below for cell in row[label : label + 1] if cell)
-        if others and (all(map(looks_numeric, others)) or min(others.values()) >= 5):
+        # A file to predict may well have one row of some class.
+        is_only_rarity = not layout and min(others.values(), default=0) >= 5
+        if is_only_rarity or (others and all(map(looks_numeric, others))):
             return None
         if _counts_columns(list(features.values()), below):
             return None

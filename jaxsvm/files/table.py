@@ -2,7 +2,9 @@
 
 import re
 from array import array
+from collections.abc import Callable, Sequence
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -27,13 +29,14 @@ def read_table(lines: list[str], options: ReadOptions) -> Dataset:
     decimal = options.decimal or _decimal_mark(rows, columns, options)
 
     values, labels, line_numbers, end = array("d"), [], array("q"), rows.start
+    pick = _picker(columns.features)
     for record in rows:
         if options.layout and record.line > end + 1:
             _check_no_empty_row(rows, range(end + 1, record.line), columns)
         end = record.last_line
         cells = _padded(record, columns)
         try:
-            values.extend(parse_numbers([cells[column] for column in columns.features], decimal))
+            values.extend(parse_numbers(pick(cells), decimal))
         except ValueError:
             raise _bad_cell(record, columns, decimal) from None
         line_numbers.append(record.line)
@@ -120,6 +123,11 @@ def _check_last_column_is_filled(rows: Records) -> None:
             "the last column, where the labels belong, is empty; "
             "fill it, or choose the label column with the label option"
         )
+
+
+def _picker(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
+    # itemgetter of one index would give a cell, not a sequence.
+    return itemgetter(*columns) if len(columns) > 1 else lambda cells: [cells[columns[0]]]
 
 
 def _padded(record: Record, columns: Columns) -> list[str]:
