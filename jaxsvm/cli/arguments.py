@@ -25,6 +25,7 @@ KERNELS = {
     "laplacian": ("gamma",),
     "matern32": ("gamma",),
     "matern52": ("gamma",),
+    "precomputed": (),
 }
 
 
@@ -63,12 +64,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     export = command("export", "convert", "write a model in LIBSVM's format")
     export.add_argument("model", metavar="MODEL")
     export.add_argument("-o", "--output", required=True, metavar="LIBSVM_MODEL")
+    _zero_based(export.add_argument)
     adopt = command("import", "convert", "read a model in LIBSVM's format")
     adopt.add_argument("model", metavar="LIBSVM_MODEL")
     adopt.add_argument("-o", "--output", required=True, metavar="MODEL")
     adopt.add_argument(
         "--features", type=_whole(1), metavar="N", help="the data's width (the highest index used)"
     )
+    _zero_based(adopt.add_argument)
 
     args = parser.parse_args(argv)
     if args.command == "train" and (problem := _conflict(args)):
@@ -86,7 +89,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("model").add_argument
     add("--task", choices=TASKS, help="svc classifies and svr regresses (svc)")
-    add("--kernel", choices=KERNELS, default="rbf", type=_kernel_name, help="(%(default)s)")
+    add("--kernel", choices=KERNELS, type=_kernel_name, help="(rbf, unless DATA is precomputed)")
     add("--gamma", type=_gamma, help="a number, scale or auto (scale; for polynomial, 1)")
     add("--degree", type=_whole(1), help="of a polynomial (3)")
     add("--coef0", type=float, help="(1 for polynomial, 0 for sigmoid)")
@@ -141,17 +144,22 @@ def _reading(parser: argparse.ArgumentParser) -> Any:
     add("--header", action=argparse.BooleanOptionalAction, help="(judged from the first row)")
     add("--decimal", choices=[".", ","], metavar="MARK", help=". or , (judged from the numbers)")
     add("--delimiter", type=_delimiter, metavar="MARK", help="a character, tab or space (judged)")
+    _zero_based(add)
     return group
+
+
+def _zero_based(add: Callable[..., argparse.Action]) -> None:
+    add("--zero-based", action=argparse.BooleanOptionalAction, help="LIBSVM indices start at 0")
 
 
 def _conflict(args: argparse.Namespace) -> str | None:
     """An option that would have no effect is refused. Those that imply others are filled in."""
-    task = args.task or "svc"
+    task, kernel = args.task or "svc", args.kernel or "rbf"
     if args.hard_margin:
         if args.C is not None or task != "svc":
             return "--hard-margin is for --task svc, and takes the place of -C"
         args.C = math.inf
-    for option, choice, table in (("task", task, TASKS), ("kernel", args.kernel, KERNELS)):
+    for option, choice, table in (("task", task, TASKS), ("kernel", kernel, KERNELS)):
         for name in sorted(set().union(*table.values()) - set(table[choice])):
             if any(getattr(args, given, None) is not None for given in (name, f"{name}s")):
                 return f"--{option} {choice} has no {name.replace('_', ' ')}"
@@ -159,8 +167,10 @@ def _conflict(args: argparse.Namespace) -> str | None:
         if getattr(args, name) is not None and getattr(args, f"{name}s"):
             return f"give one {name} or --{name}s, not both"
     args.tune = bool(args.tune or args.Cs or args.gammas)
-    if args.heat_map and not (args.tune and "C" in TASKS[task] and KERNELS[args.kernel]):
+    if args.heat_map and not (args.tune and "C" in TASKS[task] and KERNELS[kernel]):
         return "--heat-map needs --tune, a task with a C and a kernel with a gamma"
+    if args.gamma is not None or args.gammas or args.heat_map:
+        args.kernel = kernel
     if task == "one-class" and (args.tune or args.cv):
         return "--task one-class has no labels to cross-validate with"
     if task.endswith("svr") and args.label_type == "text":

@@ -9,8 +9,10 @@ from jaxsvm.cli.messages import say
 from jaxsvm.files.cells import type_of_labels
 from jaxsvm.files.data import Layout, read_data
 from jaxsvm.files.model_file import load
+from jaxsvm.kernels import Precomputed
 from jaxsvm.labels import Labels
 from jaxsvm.model import Model
+from jaxsvm.sparse import SparseRows
 
 
 def load_model(path: str) -> Model:
@@ -32,7 +34,36 @@ def read_rows(model: Model, args: argparse.Namespace) -> tuple[Any, np.ndarray |
         label_position=model.n_features,
         label_type=type_of_labels(model.classes) or "number",
     )
+    precomputed = isinstance(model.kernel, Precomputed)
+    # Indices stay as they are, as in svm-predict: to a model without index 0 it is a new feature.
+    by_index = args.zero_based is None and layout.index_base == 1
     X, y, _ = read_data(
-        args.data, layout=layout, header=args.header, decimal=args.decimal, delimiter=args.delimiter
+        args.data,
+        layout=layout,
+        header=args.header,
+        decimal=args.decimal,
+        delimiter=args.delimiter,
+        zero_based="auto" if by_index else args.zero_based,
+        precomputed=precomputed,
     )
+    is_table = isinstance(X, np.ndarray)
+    if is_table and layout.index_base == 1 and args.zero_based is not False and not precomputed:
+        _check_first_column(model, X, y is not None, args)
     return X, y
+
+
+def _check_first_column(
+    model: Model, X: np.ndarray, labelled: bool, args: argparse.Namespace
+) -> None:
+    """A model that lacks index 0 may come from zero-based data whose first feature was empty.
+
+    A table of such data starts with a column of zeros, and has a column past the model's last.
+    """
+    vectors = model.support_vectors
+    used = (vectors.to_scipy() if isinstance(vectors, SparseRows) else vectors).nonzero()[1]
+    has_room = labelled or model.n_features - 1 not in used
+    if args.zero_based or (has_room and (X[:, 0] == 0).mean() > 0.5):
+        raise ValueError(
+            f"{args.data}: the first column could be index 0 or index 1 of the model's LIBSVM "
+            "data; for 1 give --no-zero-based, and for 0 import or train with --zero-based"
+        )

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if X.shape[1] > model.n_features:
         say(
             f"note: {args.data} has {X.shape[1]:,} features and the model {model.n_features:,}; "
-            "the rest count as 0 in the training data"
+            "they are matched by index, and the rest count as 0 in the training data"
         )
     model, X = absorb_unseen(model, X)
     predictions = predict(model, X)

@@ -13,6 +13,7 @@ from jaxsvm import kernels
 from jaxsvm.cli.arguments import KERNELS, TASKS
 from jaxsvm.cli.messages import Exit, say, show
 from jaxsvm.cli.paths import check_output
+from jaxsvm.cli.precomputed import looks_precomputed, renumber, without_serials
 from jaxsvm.cli.scaling import range_ratio, scale_rows
 from jaxsvm.cli.search import search
 from jaxsvm.cli.summary import describe_kernel, describe_score, equations
@@ -33,9 +34,18 @@ def run(args: argparse.Namespace) -> Exit:
     if args.heat_map:
         check_output(args.heat_map, args.data)
     data = _read(args)
-    X, shift, scale = scale_rows(data.X) if args.scale else (data.X, None, None)
-    if not args.scale and (ratio := range_ratio(X)) > _WIDELY_DIFFERENT:
+    args.kernel = args.kernel or ("precomputed" if looks_precomputed(data) else "rbf")
+    X, shift, scale, columns = data.X, None, None, None
+    if args.kernel == "precomputed":
+        if args.scale:
+            raise ValueError("--scale is for features, and a precomputed kernel has none")
+        data, columns = without_serials(data, args.data)
+        X = data.X[:, columns]
+    elif args.scale:
+        X, shift, scale = scale_rows(data.X)
+    elif (ratio := range_ratio(X)) > _WIDELY_DIFFERENT:
         say(f"note: the features' ranges differ by a factor of {ratio:,.0f}; consider --scale")
+    _show_data(data, args)
 
     task = (args.task or "svc").replace("-", "_")
     kind = getattr(kernels, "RBF" if args.kernel == "rbf" else args.kernel.title())
@@ -54,6 +64,8 @@ def run(args: argparse.Namespace) -> Exit:
     rows = (X,) if task == "one_class" else (X, data.y)
     model, ending = _fit(task, kernel, *rows, warm_start=start, time_limit=time_left(), **settings)
     ending = ending or (Status.TIME_LIMIT if search_was_cut else ending)
+    if columns is not None:
+        model = renumber(model, columns, data.layout.width)
     model = model.replace(
         shift=shift, scale=scale, layout=data.layout, feature_names=data.layout.feature_names
     )
@@ -71,16 +83,19 @@ def run(args: argparse.Namespace) -> Exit:
 
 
 def _read(args: argparse.Namespace) -> Dataset:
-    is_regression = args.task in ("svr", "nu-svr")
-    data = read_data(
+    return read_data(
         args.data,
         args.label,
         labelled=args.task != "one-class" or args.label is not None,
-        label_type="number" if is_regression else args.label_type,
+        label_type="number" if args.task in ("svr", "nu-svr") else args.label_type,
         header=args.header,
         decimal=args.decimal,
         delimiter=args.delimiter,
+        zero_based=args.zero_based,
     )
+
+
+def _show_data(data: Dataset, args: argparse.Namespace) -> None:
     X, y, layout = data
     if y is None:
         label = "none"
@@ -91,9 +106,8 @@ def _read(args: argparse.Namespace) -> Dataset:
         label = f"column {(layout.label_position or 0) + 1}{name}"
     show("data", f"{X.shape[0]:,} rows, {X.shape[1]:,} feature{'s' * (X.shape[1] > 1)}")
     show("label", label)
-    if y is not None and not is_regression and args.task != "one-class":
+    if y is not None and args.task in (None, "svc", "nu-svc"):
         _show_classes(y, certain=args.task is not None)
-    return data
 
 
 def _show_classes(y: np.ndarray, certain: bool) -> None:

@@ -5,7 +5,7 @@ import os
 import unicodedata
 import zlib
 
-from jaxsvm.files.dataset import DataError, Dataset, LabelType, Layout, ReadOptions
+from jaxsvm.files.dataset import DataError, Dataset, LabelType, Layout, ReadOptions, ZeroBased
 from jaxsvm.files.sparse_data import is_libsvm, read_libsvm
 from jaxsvm.files.table import read_table
 
@@ -22,6 +22,8 @@ def read_data(
     header: bool | None = None,
     decimal: str | None = None,
     delimiter: str | None = None,
+    zero_based: ZeroBased = None,
+    precomputed: bool = False,
 ) -> Dataset:
     """Read features and labels, or raise a `DataError` that names the line and the cause.
 
@@ -34,6 +36,10 @@ def read_data(
         header: Whether a table's first row holds names. By default, judged from that row.
         decimal: A table's decimal mark, "." or ",". By default, judged from its numbers.
         delimiter: The character between a table's cells. By default, judged from its first rows.
+        zero_based: Whether a LIBSVM file's indices start at 0. By default they start where the
+            layout's do, or else at 0 if the file has that index. "auto" is the same, but never
+            refuses: an index 0 that the layout lacks becomes a feature past its last.
+        precomputed: True if a LIBSVM file has kernel values, after a `0:serial` that is left out.
     """
     if label is not None and (layout or not labelled):
         raise ValueError("label cannot be given together with layout or labelled=False")
@@ -46,7 +52,9 @@ def read_data(
     if isinstance(label, str):
         label = unicodedata.normalize("NFC", label)
     label_type = label_type or (layout.label_type if layout else None)
-    options = ReadOptions(label, layout, labelled, label_type, header, decimal, delimiter)
+    options = ReadOptions(
+        label, layout, labelled, label_type, header, decimal, delimiter, zero_based, precomputed
+    )
     try:
         lines = _read_lines(os.fspath(path))
         read = read_libsvm if delimiter is None and is_libsvm(lines) else read_table

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 LabelType = Literal["number", "text"]
+ZeroBased = bool | Literal["auto"] | None
 
 
 class DataError(ValueError):
@@ -53,3 +54,9 @@ class ReadOptions:
     header: bool | None = None
     decimal: str | None = None
     delimiter: str | None = None
+    zero_based: ZeroBased = None
+    precomputed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.zero_based not in (None, True, False, "auto"):
+            raise ValueError(f"zero_based must be True, False or 'auto', not {self.zero_based!r}")

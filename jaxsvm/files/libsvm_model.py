@@ -1,6 +1,7 @@
 """LIBSVM's text models (Chang and Lin), in and out."""
 
 import contextlib
+import itertools
 import os
 import warnings
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.files.atomic import FilePath, replacing
-from jaxsvm.files.dataset import Layout, ReadOptions
+from jaxsvm.files.dataset import Layout, ReadOptions, ZeroBased
 from jaxsvm.files.model_checks import check_consistent, check_savable
 from jaxsvm.files.sparse_data import MAX_FEATURE_INDEX, read_libsvm
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
@@ -39,12 +40,21 @@ _KERNEL_TYPES = {kind: name for name, (kind, _) in _KERNELS.items()}
 Header = dict[str, Any]
 
 
-def export_libsvm(model: Model, path: FilePath) -> None:
-    """Write a model that `svm-predict` reads, or say what in it that format cannot hold."""
+def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = None) -> None:
+    """Write a model that `svm-predict` reads, or say what in it that format cannot hold.
+
+    `zero_based` says whether the first feature gets the index 0 or 1. By default it gets the one
+    that it had in a LIBSVM training file, and otherwise 1.
+    """
+    from jaxsvm.files.libsvm_rounding import accurate_form  # SciPy is slow to import
+
     check_savable(model)
     model = jax.tree.map(np.asarray, model)
     if obstacles := _obstacles(model):
         raise ModelFileError(f"LIBSVM's format cannot hold {', or '.join(obstacles)}")
+    model = accurate_form(model)
+    if zero_based is None:
+        zero_based = bool(model.layout) and model.layout.index_base == 0
     coef = model.dual_coef if model.multiclass else model.dual_coef[:, None]
     order = np.flatnonzero(coef.any(1))  # a fit under a transform keeps every row
     kernel_type = _KERNEL_TYPES[type(model.kernel)]
@@ -65,22 +75,28 @@ def export_libsvm(model: Model, path: FilePath) -> None:
     with replacing(path) as file:
         file.writelines(f"{key} {_words(value)}\n".encode() for key, value in header.items())
         file.write(b"SV\n")
-        for row, vector in zip(coef[order], _vector_texts(model, order), strict=True):
+        for row, vector in zip(coef[order], _vector_texts(model, order, zero_based), strict=True):
             file.write(f"{_words(row)} {vector}\n".encode())
 
 
-def import_libsvm(path: FilePath, n_features: int | None = None) -> Model:
+def import_libsvm(
+    path: FilePath, n_features: int | None = None, *, zero_based: ZeroBased = None
+) -> Model:
     """Read a model that `svm-train` wrote.
 
     The format does not record how wide the data is. `n_features` is by default the highest feature
     of any support vector; for a precomputed kernel it is the number of training rows.
+
+    Nor does it record whether the first feature has the index 0 or 1, which `zero_based` says.
+    "auto" means 0 if a support vector has that index. So does the default, but it refuses a model
+    that fits `n_features` both ways.
     """
     try:
         with open(path, encoding="ascii", errors="replace") as file:
             if file.read(8) != "svm_type":
                 raise ValueError("this is not a LIBSVM model")
             lines = ("svm_type" + file.read()).split("\n")
-        model = _parse(lines, n_features)
+        model = _parse(lines, n_features, zero_based)
         check_consistent(model)
         return model
     except ValueError as error:
@@ -105,19 +121,26 @@ def _words(values: Any) -> str:
     return " ".join(map(str, np.ravel(values).tolist()))
 
 
-def _vector_texts(model: Model, order: np.ndarray) -> list[str]:
+def _vector_texts(model: Model, order: np.ndarray, zero_based: bool) -> list[str]:
     from scipy.sparse import csr_array  # slow to import
 
     vectors = model.support_vectors[order]
     if isinstance(model.kernel, Precomputed):
         return [f"0:{int(row) + 1}" for row in vectors[:, 0]]
     rows = vectors.to_scipy() if isinstance(vectors, SparseRows) else csr_array(vectors)
-    base = 0 if model.layout and model.layout.index_base == 0 else 1
+    rows.sort_indices()  # LIBSVM walks along two rows at once
+    base = 0 if zero_based else 1
     pairs = list(map("{}:{}".format, (rows.indices + base).tolist(), rows.data.tolist()))
-    return [" ".join(pairs[rows.indptr[i] : rows.indptr[i + 1]]) for i in range(len(order))]
+    texts = [pairs[start:end] for start, end in itertools.pairwise(rows.indptr)]
+    # An explicit zero records the base and the width, for which the format has no other place.
+    if texts and zero_based and 0 not in rows.indices:
+        texts[0].insert(0, "0:0")
+    if texts and (last := rows.shape[1] - 1) not in rows.indices and last + base > 0:
+        texts[0].append(f"{last + base}:0")
+    return list(map(" ".join, texts))
 
 
-def _parse(lines: list[str], n_features: int | None) -> Model:
+def _parse(lines: list[str], n_features: int | None, zero_based: ZeroBased) -> Model:
     start = next((i + 1 for i, line in enumerate(lines) if line.strip() == "SV"), None)
     if start is None or lines[-1].strip():
         raise ValueError("the file is truncated")
@@ -136,7 +159,16 @@ def _parse(lines: list[str], n_features: int | None) -> Model:
     if len(body) != count:
         raise ValueError(f"total_sv is {count:,}, but the file has {len(body):,} support vectors")
 
-    coef, vectors, base = _read_vectors(body, start, k - 1)
+    options = ReadOptions(labelled=False, zero_based=True if kind is Precomputed else zero_based)
+    coef, vectors, base = _read_vectors(body, start, k - 1, options)
+    if kind is Precomputed:
+        base = 1  # index 0 holds a serial number
+    elif zero_based is None and base == 1 and vectors.nnz and (n_features or 0) > vectors.shape[1]:
+        raise ValueError(
+            f"no support vector has index 0 or index {n_features}, so the first feature could be "
+            "either 0 or 1; pass zero_based=False if the data's indices start at 1, as is usual "
+            "for LIBSVM, or zero_based=True if at 0, as scikit-learn writes them"
+        )
     vectors, width = _fit_to_width(vectors, kernel, n_features)
     intercept = -_numbers(header, "rho", k * (k - 1) // 2)
     model = Model(
@@ -170,14 +202,16 @@ def _numbers(header: Header, key: str, count: int, kind: type = float) -> np.nda
     raise ValueError(f"{key} must have {count} {sort} number{'s' * (count > 1)}")
 
 
-def _read_vectors(body: list[str], start: int, columns: int) -> tuple[np.ndarray, Any, Any]:
+def _read_vectors(
+    body: list[str], start: int, columns: int, options: ReadOptions
+) -> tuple[np.ndarray, Any, Any]:
     """The coefficients, the vectors as a SciPy matrix, and the index of their first feature."""
     coef, data_lines = [], [""] * start  # blank lines keep the line numbers in messages right
     for number, line in enumerate(body, start + 1):
         words = line.split(None, columns)
         coef.append(_numbers({f"line {number}": words[:columns]}, f"line {number}", columns))
         data_lines.append(" ".join(["0", *words[columns:]]))
-    vectors, _, layout = read_libsvm(data_lines, ReadOptions(labelled=False))
+    vectors, _, layout = read_libsvm(data_lines, options)
     return np.reshape(coef, (len(body), columns)), vectors, layout.index_base
 
 
@@ -185,7 +219,9 @@ def _fit_to_width(vectors: Any, kernel: Kernel, n_features: int | None) -> tuple
     count, least = vectors.shape
     if isinstance(kernel, Precomputed):
         if n_features is None:
-            raise ValueError("a precomputed kernel needs n_features, the number of training rows")
+            raise ValueError(
+                "a precomputed kernel needs n_features (--features), the number of training rows"
+            )
         vectors = vectors[:, :1].toarray() - 1
         least = int(vectors.max(initial=0)) + 1
     width = least if n_features is None else int(n_features)

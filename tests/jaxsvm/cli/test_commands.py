@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from libsvm import svmutil
+from sklearn.datasets import dump_svmlight_file
 
 import jaxsvm
 from jaxsvm.cli import demo
-from jaxsvm.kernels import RBF, Polynomial
+from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.selection import grid_search
 from jaxsvm.solver.monitor import Monitor
 from tests.problems import LARGE, clouds
@@ -171,9 +172,69 @@ def test_libsvm_data_and_models(cli):
         wanted = svmutil.svm_predict([], rows.tolist(), svmutil.svm_load_model("theirs"), "-q")[2]
         for model in ("m", "back"):
             done = cli(f"predict {model} test --scores")
-            scores = np.loadtxt(done.out.splitlines()[1:], delimiter=",")[:, 1]
-            np.testing.assert_allclose(scores, np.ravel(wanted), atol=1e-9)
+            np.testing.assert_allclose(scores(done), np.ravel(wanted), atol=1e-9)
     assert re.fullmatch(r"jaxsvm: note: test has 6 features .*\naccuracy .*\n", done.err)
+
+
+def scores(done):
+    return np.loadtxt(done.out.splitlines()[1:], delimiter=",")[:, 1]
+
+
+def test_zero_based_data_whose_first_feature_was_empty(cli):
+    rows, new = np.column_stack([0 * y, X]), np.column_stack([np.arange(60) == 7, X])
+    dump_svmlight_file(rows, y, "train")
+    dump_svmlight_file(new, y, "test")
+    write("table.csv", *new.T)
+    wanted = jaxsvm.decision_function(jaxsvm.fit_svc(RBF(0.3), rows, y, tol=1e-8), new)
+    fitted = svmutil.svm_train(*svmutil.svm_read_problem("train"), "-q -g 0.3 -e 1e-8")
+    svmutil.svm_save_model("theirs", fitted)
+    for line in (
+        "train train --gamma 0.3 --tol 1e-8",
+        "import theirs",
+        "import theirs --features 4",
+    ):
+        cli(f"{line} -o m")
+        np.testing.assert_allclose(scores(cli("predict m test --scores")), wanted, atol=1e-5)
+        assert "could be index 0 or index 1" in cli("predict m table.csv", 1).err
+        cli(f"{line} -o m --zero-based")
+        np.testing.assert_allclose(scores(cli("predict m table.csv --scores")), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", ["", "--kernel precomputed --cv 3"])
+@pytest.mark.parametrize("kept", [np.arange(60), np.arange(59, 10, -1)], ids=["all", "some"])
+def test_precomputed_data(cli, options, kept):
+    def write_kernel(name, serials, K, labels):
+        pairs = (" ".join(f"{i}:{v}" for i, v in enumerate(row, 1)) for row in K.tolist())
+        lines = map("{:g} 0:{} {}\n".format, labels, serials, pairs)
+        Path(name).write_text("".join(lines))
+
+    new = clouds(seed=1)[0][:9]
+    write_kernel("train", kept + 1, X[kept] @ X.T, y[kept])
+    write_kernel("test", "0?7" * 3, new @ X.T, y[:9])
+    write_kernel("numbered", range(1, 10), new @ X.T, y[:9])
+    write_kernel("short", range(9), new @ X[:50].T, y[:9])
+    wanted = jaxsvm.decision_function(jaxsvm.fit_svc(Linear(), X[kept], y[kept], tol=1e-8), new)
+
+    assert "Precomputed" in cli(f"train train -o m --tol 1e-8 {options}").report["model"]
+    cli("train train -o m --tol 1e-8 --resume m --max-iter 0")
+    cli("export m -o theirs")
+    cli("import theirs -o back --features 60")
+    for model in ("m", "back"):
+        done = cli(f"predict {model} test --scores")
+        np.testing.assert_allclose(scores(done), wanted, atol=1e-5)
+    problem = svmutil.svm_read_problem("numbered")
+    found = svmutil.svm_predict(*problem, svmutil.svm_load_model("theirs"), "-q")[2]
+    np.testing.assert_allclose(np.ravel(found), wanted, atol=1e-5)
+    assert "60 training rows" in cli("predict m short", 1).err
+    assert "row 1 must start with 0:N" in cli("train short -o m --kernel precomputed", 1).err
+    assert "--scale is for features" in cli("train train -o m --scale", 1).err
+
+
+def test_a_precomputed_table(cli):
+    write("gram.csv", *X @ X.T, y)
+    cli("train gram.csv -o m --kernel precomputed --tol 1e-8")
+    wanted = jaxsvm.decision_function(jaxsvm.fit_svc(Linear(), X, y, tol=1e-8), X)
+    np.testing.assert_allclose(scores(cli("predict m gram.csv --scores")), wanted, atol=1e-5)
 
 
 def test_scaling_keeps_sparse_data_sparse(cli):

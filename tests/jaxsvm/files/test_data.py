@@ -155,6 +155,10 @@ def test_a_file_with_no_labels(read, header):
         ("1 1:1\n-1 2:nan\n", "line 2, index 2.*not finite"),
         ("1 1:1\n-1 2:1 1:1 2:3\n", "line 2, index 2.*twice"),
         ("1 1:1\n-1 -2:1\n", "line 2, index -2"),
+        ("3 qid:1 1:1\n2 qid:1 2:1\n", "line 1: qid is for ranking"),
+        ("1 1:1\n1,2 2:1\n", "line 2.*multi-label"),
+        ("0,2,5 1:1\n 2:1\n", "line 1.*multi-label"),
+        ("1, 2 1:1 2:1\n", "line 1.*multi-label"),
         ("1 1:1\n2:1\n", "line 2, label.*missing"),
         ("1 1:1\n-1 4000000000:1\n", "line 2, index 4000000000: the limit is 100,000,000"),
     ],
@@ -224,6 +228,8 @@ def test_the_header_of_numpy_savetxt(tmp_path, delimiter):
         ("1,2,dog\n", ["dog"]),
         ("1,2,7\n", ["7"]),
         ("1 2\n", None),
+        ("B,A,Kind\n2,1,dog\n", ["dog"]),
+        ("A,b,a\n9,2,1\n", None),
         ("# b,a\n2,1\n", None),
         ("# b,a\n2 1\n", None),
         ("# b,a,kind\n2,1,\n", None),
@@ -233,6 +239,7 @@ def test_the_header_of_numpy_savetxt(tmp_path, delimiter):
         ("# a,b\nb,a\n2,1\n", None),
         ("owner,sex,town,b,a\nJo Ann May,f,St Ives,2,1\n", None),
         ("row id,sex,town,b,a\n7 x,f,Hull,2,1\n", None),
+        ("day\tb\ta\n2024-01-05 12:30\t2\t1\n", None),
         ("a,b\n\n1,2\n\n,\n", None),
     ],
 )
@@ -260,6 +267,10 @@ def test_a_layout_lines_columns_up(read, text, labels):
 def test_columns_that_cannot_be_lined_up(read, text, message):
     with pytest.raises(DataError, match=message):
         read(text, layout=read(CLEAN).layout)
+
+
+def test_a_rare_class_may_come_first_in_a_file_to_predict(read):
+    assert len(read("1,2,dog\n" + "3,4,cat\n" * 5, layout=read(CLEAN).layout).X) == 6
 
 
 def test_a_blank_line_is_an_empty_row_of_one_column(read):
@@ -300,6 +311,21 @@ def test_libsvm_features_outside_the_training_range(read):
     assert read("1 2:5 3:1\n", layout=layout).X.toarray().tolist() == [[0, 5, 1]]
     with pytest.raises(DataError, match="numbered from 1"):
         read("1 0:1\n", layout=layout)
+    assert read("1 0:7 2:5\n", layout=layout, zero_based="auto").X.toarray().tolist() == [[0, 5, 7]]
+    with pytest.raises(DataError, match="numbered from 1, not 0"):
+        read("1 1:1\n", layout=layout, zero_based=True)
+
+
+def test_libsvm_rows_for_a_model_of_a_table(read):
+    def rows(text, **options):
+        return read(text, layout=read(CLEAN).layout, **options).X.toarray().tolist()
+
+    assert rows("cat 0:5\n") == rows("cat 1:5\n", zero_based=False) == [[5, 0]]
+    assert rows("cat 2:5\n") == rows("cat 1:5\n", zero_based=True) == [[0, 5]]
+    with pytest.raises(DataError, match=r"could be 0 or 1.*zero-based"):
+        rows("cat 1:5\n")
+    with pytest.raises(DataError, match="line 2 is blank"):
+        rows("1:5\n\n2:5\n")
 
 
 def test_reading_imports_nothing_slow():

@@ -1,5 +1,6 @@
 """Both directions, against the real LIBSVM."""
 
+import jax
 import numpy as np
 import pytest
 from libsvm import svmutil
@@ -133,6 +134,58 @@ def test_indices_from_0_and_a_model_without_vectors(path):
 
     jaxsvm.export_libsvm(jaxsvm.Model.from_dual(kernels.RBF(0.3), X, 0 * y, 2.5, "svr"), path)
     assert by_libsvm(path)[0][0] == jaxsvm.predict(jaxsvm.import_libsvm(path, 3), NEW[0]) == 2.5
+
+
+@pytest.mark.parametrize("offset", [1e5, 1.7e9, 1.7e12])
+@pytest.mark.parametrize(
+    ("task", "labels"), [("svc", y), ("svc", FOUR), ("svr", X[:, 1])], ids=["two", "four", "svr"]
+)
+def test_a_linear_model_of_offset_rows(path, task, labels, offset):
+    rows, new = X + np.array([offset, 0, 0]), NEW + np.array([offset, 0, 0])
+    model = getattr(jaxsvm, f"fit_{task}")(kernels.Linear(), rows, labels)
+    jaxsvm.export_libsvm(model, path)
+    wanted, rounding = jaxsvm.binary_scores(model, new), 1e-14 * offset
+    back = jaxsvm.import_libsvm(path, 3)
+    np.testing.assert_allclose(jaxsvm.binary_scores(back, new), wanted, rtol=0, atol=rounding)
+    np.testing.assert_allclose(by_libsvm(path, new)[1].squeeze(), wanted, rtol=0, atol=rounding)
+
+
+def test_an_ordinary_linear_model_keeps_its_support_vectors(path):
+    model = jaxsvm.fit_svc(kernels.Linear(), X, y)
+    jaxsvm.export_libsvm(model, path)
+    assert svmutil.svm_load_model(str(path)).get_nr_sv() == len(model.dual_coef)
+
+
+def test_a_linear_model_from_jit(path):
+    model = jax.jit(lambda X: jaxsvm.fit_svc(kernels.Linear(), X, y))(X + 100)
+    jaxsvm.export_libsvm(model, path)
+    assert_agree(model, path, NEW + 100)
+
+
+def test_scores_that_would_be_rounding_error_are_refused(path):
+    rows = np.array([[1e9 - 1], [1e9], [1e9 + 1]])
+    model = jaxsvm.Model.from_dual(kernels.Polynomial(1), rows, [1e-3, -2e-3, 1e-3], 0.5)
+    with pytest.raises(ModelFileError, match=r"could be off by .* centre the features"):
+        jaxsvm.export_libsvm(model, path)
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("base", [0, 1])
+def test_a_model_that_does_not_show_its_base(path, base):
+    def numbered(rows):
+        return [{i: value for i, value in enumerate(row, base) if value} for row in rows.tolist()]
+
+    padded, new = np.pad(X, [(0, 0), (1, 1)]), np.column_stack([NEW, X[:, :2]])
+    train(path, "-g 0.3", y, numbered(padded))
+    with pytest.raises(ModelFileError, match="zero_based"):
+        jaxsvm.import_libsvm(path, 5)
+    model = jaxsvm.import_libsvm(path, 5, zero_based=base == 0)
+    assert_agree(model, path, new, numbered(new))
+
+    jaxsvm.export_libsvm(model.replace(layout=None), path, zero_based=base == 0)
+    assert_agree(model, path, new, numbered(new))
+    for width in (5, None):
+        assert_agree(jaxsvm.import_libsvm(path, width), path, new, numbered(new))
 
 
 @pytest.mark.parametrize("number", [0, 2])
