@@ -6,6 +6,8 @@ Names load on first use, so that the command line can answer `--help` without im
 import importlib
 from typing import Any
 
+from jaxsvm import forks as forks  # it must be watching before the program forks
+
 __version__ = "0.1.0"
 
 _MODULES = {

@@ -111,8 +111,7 @@ def has_approximation(kernel: Kernel) -> bool:
 
 def approximate_features(kernel: Any, X: Rows, origin: Array | None, dtype: type) -> Points:
     """Features in `dtype` that serve only the product form. NumPy rows stay in NumPy."""
-    centred = X.astype(float) if origin is None else X.astype(float) - origin[None]
-    return distances.centred_points(centred.astype(dtype), None, kernel.gamma)
+    return distances.centred_points(X.astype(float), origin, kernel.gamma, dtype)
 
 
 def approximate_block(kernel: Any, left: Points, right: Points) -> Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxsvm import sparse
 from jaxsvm.arrays import marked_first, namespace
@@ -53,10 +53,13 @@ class Points(NamedTuple):
     hashes: Array | None = None  # equal for equal rows
 
 
-def centred_points(X: Rows, origin: Array | None, gamma: ArrayLike) -> Points:
-    """Points for `by_products`. NumPy rows stay in NumPy."""
-    if origin is not None:
+def centred_points(
+    X: Rows, origin: Array | None, gamma: ArrayLike, dtype: DTypeLike | None = None
+) -> Points:
+    """Points for `by_products`, rounded to `dtype` once centred. NumPy rows stay in NumPy."""
+    if origin is not None and not isinstance(X, SparseRows):
         X = X - origin[None]
+    X = X if dtype is None else X.astype(dtype)
     return Points(X, sparse.squared_norms(X, namespace(gamma).asarray(gamma, X.dtype)))
 
 
@@ -65,7 +68,7 @@ def points(X: AnyRows, origin: Array | None, gamma: ArrayLike, lipschitz: float)
     centred = rounded(X)
     if not isinstance(centred, SparseRows):
         X = jax.tree.map(lambda part: jnp.where(jnp.isinf(part), jnp.nan, part), X)  # not just far
-        first, *rest = summands(X)
+        first, *rest = map(jnp.asarray, summands(X))
         centred = sum(rest, first if origin is None else first - origin[None])
         # Squares must not overflow. Clipping only brings rows closer, so it hides no near pair.
         limit = float(jnp.finfo(centred.dtype).max) ** 0.4
@@ -81,6 +84,7 @@ def squared_distances(
     gamma = jnp.asarray(gamma, left.norms.dtype)
     if tolerance is Method.PRODUCTS:
         return _denoised(by_products(left, right, gamma), left.norms)
+    assert left.rows is not None and right.rows is not None
     # One gamma stays outside the loops and branches, which then need no derivative for it.
     factor, weights = (gamma, None) if gamma.ndim == 0 else (jnp.ones((), gamma.dtype), gamma)
     n_sparse = sum(isinstance(side.centred, SparseRows) for side in (left, right))
@@ -260,8 +264,8 @@ def _by_large_columns(
 
     At first the rest is all. While any pair is unsafe, the columns of its largest entries move.
     """
-    X, Z = left.centred, right.centred
-    assert isinstance(X, SparseRows) and isinstance(Z, SparseRows)
+    X, Z, x_rows, z_rows = left.centred, right.centred, left.rows, right.rows
+    assert isinstance(X, SparseRows) and x_rows is not None and z_rows is not None
     size = min(_UNROLLED, X.width)
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -273,7 +277,7 @@ def _by_large_columns(
         def add(turn: Array, total: Array) -> Array:
             columns = lax.dynamic_slice_in_dim(order, turn * size, size)
             used = turn * size + lax.iota(jnp.int32, size) < count
-            return _add_columns(total, left.rows, right.rows, weights, columns, used)
+            return _add_columns(total, x_rows, z_rows, weights, columns, used)
 
         x_norms, z_norms = sparse.squared_norms(X, rest), sparse.squared_norms(Z, rest)
         squared = x_norms[:, None] + z_norms[None] - sparse.inner(X, Z, 2 * rest)

@@ -28,9 +28,9 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     Concrete arrays give a NumPy array, computed in float64. A matrix of more than 64 GiB, or more
     than the machine's memory, is refused.
     """
-    symmetric, names = Z is None, (column_names(X), column_names(Z))
-    if all(names) and names[0] != names[1]:
-        raise ValueError(f"X has the columns {list(names[0])}, but Z has {list(names[1])}.")
+    symmetric, x_names, z_names = Z is None, column_names(X), column_names(Z)
+    if x_names and z_names and x_names != z_names:
+        raise ValueError(f"X has the columns {list(x_names)}, but Z has {list(z_names)}.")
     X = as_rows(X)
     Z = X if symmetric else as_rows(Z, "Z")
     if X.shape[1] != Z.shape[1]:

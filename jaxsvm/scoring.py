@@ -24,7 +24,7 @@ from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.tiles import map_tiles, origin_of
 from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
 
-_BATCH_SCORES = 1 << 23  # held at a time: many classes have far more pairs than results
+_BATCH_SCORES = 1 << 22  # held at a time: many classes have far more pairs than results
 
 
 def binary_scores(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
@@ -106,8 +106,7 @@ def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
 
 def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
     """Check and scale X, and call `function(model, rows, traced, mesh)` with a batch."""
-    columns = column_names(X) if model.feature_names else None
-    if columns is not None and columns != model.feature_names:
+    if model.feature_names and (columns := column_names(X)) and columns != model.feature_names:
         raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
     X = as_rows(X, point_allowed=True)
     single = X.ndim == 1

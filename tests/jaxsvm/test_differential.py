@@ -4,7 +4,6 @@ Each new combination of task, kernel and shape compiles, so the default profile 
 them in which each appears. The `thorough` profile takes many more.
 """
 
-import contextlib
 import functools
 import itertools
 import warnings
@@ -196,8 +195,11 @@ def test_traced_fits_and_scores(shape, task, name, x64, data):
 
 @jax.jit
 def value_and_slopes(model, x):
-    value, (by_model, by_x) = jax.value_and_grad(jaxsvm.decision_function, (0, 1))(model, x)
-    return value, by_model.kernel, by_x
+    def score(kernel, x):
+        return jaxsvm.decision_function(model.replace(kernel=kernel), x)
+
+    value, slopes = jax.value_and_grad(score, (0, 1))(model.kernel, x)
+    return value, *slopes
 
 
 SLOPES = [("small", "rbf"), ("wide", "laplacian"), ("sparse", "rbf")]
@@ -221,8 +223,7 @@ def test_gram_matrices_and_derivatives(shape, name, data, either_precision):
         exact_gram(name, gamma * factor)(x[None], X)[0] for factor in (1 + step, 1, 1 - step)
     )
     by_gamma = y * (above - below) / (2 * step * gamma)
-    with np.errstate(invalid="ignore") if squared.min() == 0 else contextlib.nullcontext():
-        terms = np.nan_to_num(2 * gamma * by_gamma / squared)[:, None] * (x - X)
+    terms = (2 * gamma * by_gamma / np.where(squared > 0, squared, 1))[:, None] * (x - X)
     rtol = 1e-7 if either_precision else 1e-5
     assert abs(value - y @ at) <= rtol * (1 + at.sum())
     assert abs(by_kernel.gamma - by_gamma.sum()) <= rtol * (1 / gamma + abs(by_gamma).sum())

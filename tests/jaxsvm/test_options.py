@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxsvm
 from jaxsvm import ConvergenceWarning, Status, decision_function, fit_svc
-from jaxsvm.kernels import RBF, Linear
+from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.solver import host, monitor
 from jaxsvm.testing import check_kkt, kkt_violation
 from tests.problems import LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit
@@ -129,3 +129,11 @@ def test_a_long_fit_shows_progress(progress, terminal, shown, short_calls, monke
     output = capsys.readouterr()
     assert output.out == ""
     assert "Fitting" in output.err if shown else output.err == ""
+
+
+def test_a_warning_quotes_no_violation_below_tol():
+    """These kernel values are so large that a score's rounding error alone is above tol."""
+    with pytest.warns(ConvergenceWarning, match="ill-conditioned") as caught:
+        model = fit_svc(Polynomial(2), [[300.0], [301.0], [302.0]], [0, 1, 0], C=1e4)
+    quotes = "violation is" in str(caught[0].message)
+    assert quotes == (model.info.kkt_violation > 1e-3)

@@ -72,17 +72,17 @@ def test_the_check_never_holds_the_gram_matrix():
     assert by_tiles == pytest.approx(testing.kkt_violation(model, X, y))
 
 
-class Unscaled(RBF):
-    """Its block forgets a factor that its formula has."""
+class Fickle(RBF):
+    """Its formula depends on whether its parameter is traced."""
 
     def __call__(self, x, z):
-        return jnp.exp(-2 * self.gamma * jnp.sum((x - z) ** 2))
+        return super().__call__(x, z) * (1 if isinstance(self.gamma, float) else 2)
 
 
 @pytest.mark.parametrize(
     ("kernel", "fault"),
     [
-        (Unscaled(0.5), "differs from kernel"),
+        (Fickle(0.5), "differs under jit"),
         (Custom(lambda x, z: x @ z + x[0]), "not symmetric"),
         (Sigmoid(2.0, -1.0), "not positive semidefinite"),
         (Custom(lambda x, z: jnp.exp(-jnp.linalg.norm(x - z))), "not finite at rows 0 and 0"),
