@@ -1,6 +1,5 @@
 """SVC and NuSVC."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from jaxsvm.labels import encode
 from jaxsvm.model import Model
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
-from jaxsvm.sklearn.uneven_classes import favour_classes, feasible_factors
 from jaxsvm.validation import Checks
 
 _FEW_CLASSES = 10  # scikit-learn never takes this many for a regression target
@@ -219,19 +217,4 @@ class NuSVC(BaseClassifier):
         self.warm_start = warm_start
 
     def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        if self.class_weight is None:
-            return fit_nu_svc(kernel, X, y, self.nu, **options)
-        nu, asked = Checks().number(self.nu, "nu", most=1), self.class_weight_
-        totals = np.bincount(np.searchsorted(self.classes_, y), options["sample_weight"])
-        factors = feasible_factors(asked, totals, nu)
-        options["class_weight"] = dict(zip(options["class_weight"], factors, strict=True))
-        model = fit_nu_svc(kernel, X, y, nu, **options)
-        rest = np.divide(asked, factors, out=np.ones(len(asked)), where=factors > 0)
-        if np.allclose(rest, 1):
-            return model
-        warnings.warn(
-            f"class_weight is too uneven for nu={nu:g}. The rows got the largest feasible factors, "
-            f"{factors}, and the rest moved the intercepts. A lower nu allows more.",
-            stacklevel=4,
-        )
-        return favour_classes(model, rest)
+        return fit_nu_svc(kernel, X, y, self.nu, **options)

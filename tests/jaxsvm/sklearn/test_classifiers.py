@@ -71,12 +71,11 @@ def test_nu_svc_uses_class_weights():
     assert_array_equal(svm.decision_function(NEW), jaxsvm.decision_function(wanted, NEW))
 
 
-def test_class_weights_beyond_what_nu_allows_move_the_intercept():
-    heaviest = NuSVC(class_weight={1: 3}).fit(X, BINARY)  # nu = 0.5 allows three to one
-    with pytest.warns(UserWarning, match=r"too uneven for nu=0.5.*\[1. 3.\]"):
-        svm = NuSVC(class_weight={1: 12}).fit(X, BINARY)
-    assert_array_equal(svm.class_weight_, [1, 12])
-    assert_allclose(svm.decision_function(NEW), heaviest.decision_function(NEW) + np.log(2))
+@pytest.mark.parametrize(("y", "heavy"), [(BINARY, 1), (FOUR, "c")])
+def test_class_weights_that_make_nu_infeasible_are_an_error(y, heavy):
+    assert NuSVC(class_weight={heavy: 3}).fit(X, y).fit_status_ == 0  # nu = 0.5 allows three to one
+    with pytest.raises(ValueError, match=r"largest feasible nu is 0\.2\b"):
+        NuSVC(class_weight={heavy: 9}).fit(X, y)
 
 
 def test_a_nu_that_the_class_sizes_forbid_is_an_error():

@@ -1,4 +1,4 @@
-"""scikit-learn's checks of an estimator, with no expected failures."""
+"""scikit-learn's checks of an estimator."""
 
 import pytest
 from sklearn.base import clone
@@ -9,7 +9,17 @@ from jaxsvm.sklearn import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-@parametrize_with_checks([SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()])
+def expected_failures(estimator):
+    """scikit-learn's NuSVC fails this check too."""
+    reason = "class weights of 1000 and 0.0001 make nu infeasible"
+    return {"check_class_weight_classifiers": reason} if isinstance(estimator, NuSVC) else {}
+
+
+@parametrize_with_checks(
+    [SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()],
+    expected_failed_checks=expected_failures,
+    xfail_strict=True,
+)
 def test_estimator_check(estimator, check):
     if isinstance(estimator, NuSVC) and "sample_weight_equivalence" in check.func.__name__:
         # These checks' classes have 3 and 14 rows, for which no nu above 6 / 17 is feasible.
