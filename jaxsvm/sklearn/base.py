@@ -30,7 +30,7 @@ from jaxsvm.status import FitInterrupted, Status
 from jaxsvm.training import Options
 from jaxsvm.validation import Checks
 
-DEFAULT_CACHE_SIZE = 200  # MiB, as in scikit-learn
+DEFAULT_CACHE_SIZE = int(Options.memory_budget) // 2**20  # MiB: the same budget as a plain fit
 _FLOATS = (np.float64, np.float32)
 
 
@@ -130,12 +130,9 @@ class BaseSVM(FittedAttributes, BaseEstimator):
                 raise ValueError(f"{name} must be True or False, but is {flag!r}.")
         if not isinstance(self.max_iter, numbers.Integral) or self.max_iter < -1:
             raise ValueError(f"max_iter must be a count, or -1, but is {self.max_iter!r}.")
-        memory = Checks().number(self.cache_size, "cache_size") * 2**20
-        if self.cache_size >= DEFAULT_CACHE_SIZE:  # only a lower one asks to save memory
-            memory = max(memory, Options.memory_budget)
         return {
             "tol": self.tol,
-            "memory_budget": memory,
+            "memory_budget": Checks().number(self.cache_size, "cache_size") * 2**20,
             "max_iter": None if self.max_iter == -1 else self.max_iter,
             "progress": bool(self.verbose),
         }

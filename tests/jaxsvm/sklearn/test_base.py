@@ -127,12 +127,12 @@ def test_a_negative_weight_is_refused_with_its_row(Estimator):
         Estimator().fit(X, y, sample_weight=np.where(np.arange(60) == 7, -1, 1))
 
 
-@pytest.mark.parametrize(("cache_size", "mebibytes"), [(50, 50), (200, 1024), (4000, 4000)])
-def test_cache_size_sets_the_memory_budget(cache_size, mebibytes, monkeypatch):
+@pytest.mark.parametrize("cache_size", [50, 200, 4000])
+def test_cache_size_sets_the_memory_budget(cache_size, monkeypatch):
     budgets, fit = [], fitting.fit
     monkeypatch.setattr(fitting, "fit", lambda *a: budgets.append(a[4].memory_budget) or fit(*a))
     SVR(cache_size=cache_size).fit(X, y)
-    assert budgets == [mebibytes * 2**20]
+    assert budgets == [cache_size * 2**20]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

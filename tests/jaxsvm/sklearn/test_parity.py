@@ -75,7 +75,8 @@ def test_parameters_and_defaults(name):
         ]
 
     added = "warm_start", inspect.Parameter.KEYWORD_ONLY, False
-    assert defaults(jaxsvm.sklearn) == [*defaults(sklearn.svm), added]
+    wanted = [(*p[:2], 1024) if p[0] == "cache_size" else p for p in defaults(sklearn.svm)]
+    assert defaults(jaxsvm.sklearn) == [*wanted, added]
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
