@@ -2,10 +2,11 @@
 
 import copy
 import inspect
+import numbers
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, _safe_indexing, indexable
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -28,8 +30,9 @@ from jaxsvm.paths import Outcome, fit_paths
 from jaxsvm.selection import DEFAULT_CS, along_C, report_failures
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE
 from jaxsvm.sklearn.classifiers import SVC
-from jaxsvm.sklearn.kernel_parameter import kernel_of
+from jaxsvm.sklearn.kernel_parameter import count_rows, kernel_of
 from jaxsvm.sklearn.regressors import SVR
+from jaxsvm.sklearn.routing import Metadata, Routed, Scorer, route, search_router, take_rows
 from jaxsvm.training import Options, Training, prepare
 from jaxsvm.validation import Checks
 
@@ -60,21 +63,33 @@ class BaseGridSVM(BaseEstimator):
     _estimator_class: ClassVar[Any]
     _task: ClassVar[str]
 
+    # The search's own requests stand for those of its estimator, which the caller cannot reach.
+    # `groups` is the splitter's to request.
+    __metadata_request__fit: ClassVar = {"sample_weight": True, "groups": UNUSED}
+    __metadata_request__score: ClassVar = {"sample_weight": True}
+
     model_ = _of_best("model_")
     n_features_in_ = _of_best("n_features_in_")
     feature_names_in_ = _of_best("feature_names_in_")
     n_iter_ = _of_best("n_iter_")
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Score the grid and fit its best point. `groups` goes to the splitter.
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **metadata: object
+    ) -> Self:
+        """Score the grid and fit its best point.
 
+        `sample_weight` goes to the fits and the scorers, and `groups` to the splitter. With
+        metadata routing on, these and any other `metadata` go wherever they are requested.
         If the fit raises an error, the estimator stays as it was.
         """
         template = self._estimator()
         scorers = _scorers(template, self.scoring)
         if not callable(self.scoring):
             self._check_refit(list(scorers))
-        params, outcomes = self._search(template, scorers, X, y, sample_weight, groups)
+        if isinstance(sample_weight, numbers.Real):  # a fit takes one number, but scorers do not
+            sample_weight = np.full(count_rows(X), sample_weight)
+        routed = route(self, "fit", scorers, sample_weight=sample_weight, groups=groups, **metadata)
+        params, outcomes = self._search(template, scorers, X, y, routed)
         report_failures(outcomes, FitFailedWarning, ConvergenceWarning)
         _report_scorers(outcomes)
         results, names = _results(params, outcomes)
@@ -95,7 +110,7 @@ class BaseGridSVM(BaseEstimator):
             found["best_params_"] = params[found["best_index_"]]
         if self.refit:
             began, best = time.perf_counter(), self._estimator().set_params(**found["best_params_"])
-            found["best_estimator_"] = best.fit(X, y, sample_weight)
+            found["best_estimator_"] = best.fit(X, y, **routed.fit)
             found["refit_time_"] = time.perf_counter() - began
         kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
         self.__dict__ = kept | found
@@ -105,13 +120,22 @@ class BaseGridSVM(BaseEstimator):
         """The prediction of `best_estimator_`."""
         return self._best().predict(X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **metadata: object) -> float:
         """The score of `best_estimator_`, by the measure that chose it."""
         best = self._best()
         name = self.refit if self.multimetric_ else "score"
-        scorer = self.scorer_[name] if isinstance(self.scorer_, dict) else self.scorer_
-        value = _apply(scorer, best, X, y, sample_weight)
+        scorers = self.scorer_ if isinstance(self.scorer_, dict) else {"score": self.scorer_}
+        key = name if name in scorers else "score"  # one function may return several scores
+        routed = route(self, "score", {key: scorers[key]}, sample_weight=sample_weight, **metadata)
+        value = scorers[key](best, X, y, **routed.score[key])
         return value[name] if isinstance(value, dict) else value
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """What the fits, the splitter and the scorers request, for scikit-learn's routing."""
+        requests = super().get_metadata_routing()
+        if self.scoring is None:  # the estimator's own `score`
+            return search_router(self, requests, self.cv, {"score": requests})
+        return search_router(self, requests, self.cv, _scorers(self._estimator(), self.scoring))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -147,18 +171,19 @@ class BaseGridSVM(BaseEstimator):
         return [{"kernel__gamma" if is_object else "gamma": gamma} for gamma in gammas]
 
     def _search(
-        self, template: Any, scorers: dict, X: Any, y: Any, sample_weight: Any, groups: Any
+        self, template: Any, scorers: dict[str, Scorer], X: Any, y: Any, routed: Routed
     ) -> tuple[list[dict[str, Any]], list[list[Outcome]]]:
         """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
         formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", None))
+        sample_weight = routed.fit.get("sample_weight")
         targets, (kernel, rows, y, given) = y, template._prepare(X, y, sample_weight)
         class_weight = given.get("class_weight")
         if class_weight and template.class_weight == "balanced":
             class_weight = "balanced"  # for each fold anew
         whole = prepare(self._task, kernel, rows, y, sample_weight, class_weight)
-        X, targets, groups = indexable(X, targets, groups)  # as the caller gave them
+        X, targets = indexable(X, targets)  # as the caller gave them
         splitter = check_cv(self.cv, y, classifier=is_classifier(self))
-        splits = index_splits(splitter.split(X, targets, groups), whole, 0)
+        splits = index_splits(splitter.split(X, targets, **routed.split), whole, 0)
 
         grid = self._kernel_grid(whole)
         templates = [copy.copy(template).set_params(**point) for point in grid]
@@ -177,9 +202,9 @@ class BaseGridSVM(BaseEstimator):
             estimator.C = self.Cs[j]
             estimator._adopt(model)
             held = _safe_indexing(X, test), _safe_indexing(targets, test)
-            held_weight = None if sample_weight is None else weight[test]
+            metadata = {name: take_rows(routed.score[name], test, len(y)) for name in scorers}
             with config_context(**config):  # it does not reach other threads by itself
-                scores, errors = _try_each(scorers, estimator, *held, held_weight)
+                scores, errors = _try_each(scorers, estimator, *held, metadata)
             return _Scored(scores, errors, time.perf_counter() - began)
 
         progress = None if self.verbose is None else bool(self.verbose)
@@ -292,7 +317,7 @@ class SVRCV(RegressorMixin, BaseGridSVM):
         self.max_iter = max_iter
 
 
-def _scorers(estimator: Any, scoring: Any) -> dict[str, Callable]:
+def _scorers(estimator: Any, scoring: Any) -> dict[str, Scorer]:
     if not isinstance(scoring, dict | list | tuple | set):
         return {"score": check_scoring(estimator, scoring)}
     check_scoring(estimator, scoring)
@@ -300,18 +325,14 @@ def _scorers(estimator: Any, scoring: Any) -> dict[str, Callable]:
     return {name: check_scoring(estimator, scorer) for name, scorer in named.items()}
 
 
-def _apply(scorer: Callable, estimator: Any, X: Any, y: Any, weight: Any) -> Any:
-    """As in `GridSearchCV`, the weights go only to a scorer that takes them."""
-    weighted = weight is not None and _takes_weights(scorer)
-    return scorer(estimator, X, y, **({"sample_weight": weight} if weighted else {}))
-
-
-def _try_each(scorers: dict, estimator: Any, X: Any, y: Any, weight: Any) -> tuple[dict, dict]:
+def _try_each(
+    scorers: dict[str, Scorer], estimator: Any, X: Any, y: Any, metadata: dict[str, Metadata]
+) -> tuple[dict[str, float], dict[str, Exception]]:
     """The scores and the errors, by name."""
     scores, errors = {}, {}
     for name, scorer in scorers.items():
         try:
-            value = _apply(scorer, estimator, X, y, weight)
+            value = scorer(estimator, X, y, **metadata[name])
             scores.update(value if isinstance(value, dict) else {name: value})
         except Exception as error:
             # As text, because the frames would keep every fold and its model in memory.
@@ -329,12 +350,6 @@ def _report_scorers(outcomes: list[list[Outcome]]) -> None:
             raise errors[0]
         message = f"Scoring failed for {len(errors)} of {len(scored)} fits, which score NaN."
         warnings.warn(f"{message} {errors[0]!r}", stacklevel=3)
-
-
-def _takes_weights(scorer: Any) -> bool:
-    if hasattr(scorer, "get_metadata_routing"):
-        return "sample_weight" in scorer.get_metadata_routing().score.requests
-    return "sample_weight" in inspect.signature(scorer).parameters
 
 
 def _results(params: list[dict], outcomes: list[list[Outcome]]) -> tuple[dict[str, Any], list[str]]:
