@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
@@ -174,6 +175,15 @@ def test_feature_names(Estimator):
     svm = Estimator().fit(pd.DataFrame(X, columns=["a", "b", "c"]), y)
     assert svm.model_.feature_names == ("a", "b", "c")
     assert not hasattr(svm.fit(X, y), "feature_names_in_")
+
+
+@pytest.mark.parametrize("Estimator", ESTIMATORS)
+def test_reordered_polars_columns_are_refused(Estimator):
+    frame = pl.DataFrame(X, schema=["a", "b", "c"])
+    svm = Estimator().fit(frame, y)
+    assert_array_equal(scores(svm, frame), scores(Estimator().fit(X, y)))
+    with pytest.raises(ValueError, match="must be in the same order"):
+        svm.predict(frame.select("c", "a", "b"))
 
 
 def test_sparse_data_that_stays_sparse():
