@@ -329,7 +329,8 @@ def _try_each(
     scorers: dict[str, Scorer], estimator: Any, X: Any, y: Any, metadata: dict[str, Metadata]
 ) -> tuple[dict[str, float], dict[str, Exception]]:
     """The scores and the errors, by name."""
-    scores, errors = {}, {}
+    scores: dict[str, float] = {}
+    errors: dict[str, Exception] = {}
     for name, scorer in scorers.items():
         try:
             value = scorer(estimator, X, y, **metadata[name])
