@@ -29,6 +29,7 @@ from jaxsvm.validation import Checks, is_scipy
 _BATCH_NUMBERS = 1 << 23
 _NEAR = 1e4  # the r² from the origin beyond which float32 errors are too large to be linear
 _NUMPY_VOTES = 1 << 14
+_CACHED_SCORES = 1 << 15  # few enough for their temporaries to stay in a core's cache
 _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
 
@@ -64,10 +65,20 @@ def evaluate(
         raise ValueError(f"The scores are not finite. {reason.message}")
     if finish is None:
         return values
-    if finish is voting.tally_votes and (in_numpy or 0 < values.size <= _NUMPY_VOTES):
+    if finish is voting.probabilities:
+        return probabilities(values, model.calibration, model.multiclass)
+    if in_numpy or 0 < values.size <= _NUMPY_VOTES:
         return finish(values)
-    finished = _compiled(_finished, None, finish=finish, multiclass=model.multiclass)
-    return _in_batches(model, values, functools.partial(finished, model.calibration), None)
+    return _in_batches(model, values, _compiled(finish, None), None)
+
+
+def probabilities(scores: np.ndarray, calibration: Any, multiclass: str | None) -> np.ndarray:
+    """In NumPy, because XLA's batched solves can deadlock when two threads run them at once."""
+    parts = np.array_split(scores, max(1, min(len(scores), scores.size // _CACHED_SCORES)))
+    function = functools.partial(
+        voting.probabilities, calibration=calibration, multiclass=multiclass
+    )
+    return np.concatenate(map_in_threads(function, parts))
 
 
 def screen(model: Model, X: Any, mesh: Mesh | None = None) -> np.ndarray:
@@ -151,10 +162,6 @@ def _with_features(raw: Expansion) -> Expansion:
 
 def _scores(expansion: Expansion, X: Any) -> Array:
     return expansion.scores(X.astype(float))
-
-
-def _finished(calibration: Any, scores: Array, finish: Callable, multiclass: str | None) -> Array:
-    return finish(scores, calibration, multiclass)
 
 
 def _screen(shared: tuple[Expansion, Any], X: Any, multiclass: str | None) -> Array:

@@ -12,13 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm import fitting
-from jaxsvm.arrays import is_traced, namespace, pad_zeros, to_ambient
+from jaxsvm.arrays import is_traced, namespace, to_ambient
 from jaxsvm.folds import checked_seed, deal, draw_lots
 from jaxsvm.formulations import Formulation
 from jaxsvm.model import Model
 from jaxsvm.multiclass import Split
 from jaxsvm.paths import Outcome, fit_paths
-from jaxsvm.precision import float64
 from jaxsvm.scoring import binary_scores
 from jaxsvm.sigmoids import fit_sigmoids, has_small_class, sharpen
 from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
@@ -126,10 +125,7 @@ def _on_host(
     calibration = np.asarray(fit_sigmoids(held_out, training_scores, y, weight, split.strategy))
     if split.strategy is None:
         return calibration
-    size = max(256, 1 << (len(sample) - 1).bit_length())  # few sizes, so few compiled programs
-    padded = [pad_zeros(values.T, size).T for values in (sampled, y[sample], weight[sample])]
-    with float64():
-        return np.asarray(sharpen(calibration, *padded, split.strategy))
+    return np.asarray(sharpen(calibration, sampled, y[sample], weight[sample], split.strategy))
 
 
 def _score_batches(

@@ -7,7 +7,7 @@ computed from the differences x - z instead. `_unsafe_below` is the error bound 
 
 import enum
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,10 +54,10 @@ class Points(NamedTuple):
 
 
 def centred_points(
-    X: Rows, origin: Array | None, gamma: ArrayLike, dtype: DTypeLike | None = None
+    X: Any, origin: Array | None, gamma: ArrayLike, dtype: DTypeLike | None = None
 ) -> Points:
     """Points for `by_products`, rounded to `dtype` once centred. NumPy rows stay in NumPy."""
-    if origin is not None and not isinstance(X, SparseRows):
+    if origin is not None:
         X = X - origin[None]
     X = X if dtype is None else X.astype(dtype)
     return Points(X, sparse.squared_norms(X, namespace(gamma).asarray(gamma, X.dtype)))

@@ -7,16 +7,14 @@ share, and which leaves the classifier's boundary where it is.
 Scores are laid out like `Model.dual_coef`: a row has one for each problem that it takes part in.
 """
 
-import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jaxsvm import voting
+from jaxsvm import batches, voting
 from jaxsvm.arrays import namespace
 from jaxsvm.logistic import Groups, NDArray, Regression, cross_entropy, divide, fit_lines
 
@@ -206,19 +204,25 @@ def _inverse_deviation(variance: NDArray, square: NDArray) -> NDArray:
     return xp.where(varies, 1 / xp.sqrt(xp.where(varies, variance, 1)), 0)
 
 
-@functools.partial(jax.jit, static_argnames="strategy")
-def sharpen(calibration: Array, scores: Array, y: Array, weight: Array, strategy: str) -> Array:
+def sharpen(
+    calibration: NDArray, scores: Any, y: NDArray, weight: NDArray, strategy: str
+) -> NDArray:
     """Scale all logits by one factor, since combining many smoothed sigmoids is too timid.
 
     These scores have a column for every problem. The factor is a mean weighted by held-out
     likelihood, which stays finite on separable classes.
     """
+    xp = namespace(calibration, scores)
     counts = weight * (weight > 0).sum(dtype=weight.dtype) / weight.sum()
+    probabilities = batches.probabilities if xp is np else voting.probabilities
 
-    def log_likelihood(factor: Array) -> Array:
-        p = voting.probabilities(scores, factor * calibration, strategy)[jnp.arange(len(y)), y]
-        return (counts * jnp.log(jnp.maximum(p, 1e-12))).sum()
+    def log_likelihood(factor: NDArray) -> NDArray:
+        p = probabilities(scores, factor * calibration, strategy)[np.arange(len(y)), y]
+        return (counts * xp.log(xp.maximum(p, 1e-12))).sum()
 
-    factors = jnp.asarray(_SHARPNESS, scores.dtype)
-    belief = jax.nn.softmax(lax.map(jax.checkpoint(log_likelihood), factors))
-    return calibration * (belief * factors).sum()
+    factors = xp.asarray(_SHARPNESS, scores.dtype)
+    if xp is np:
+        likelihoods = xp.array([log_likelihood(factor) for factor in factors])
+    else:
+        likelihoods = lax.map(jax.checkpoint(log_likelihood), factors)
+    return calibration * (voting.softmax(likelihoods) * factors).sum()

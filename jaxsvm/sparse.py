@@ -103,7 +103,7 @@ class SparseRows:
         return replace(self, values=self.values.astype(dtype))
 
 
-Rows = Array | np.ndarray | SparseRows
+Rows = Array | SparseRows
 
 
 def inner(X: Rows, Z: Rows, weights: Array | None = None) -> Array:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -62,24 +61,39 @@ def certain_winner(scores: Array, error: Array, multiclass: str | None) -> Array
 
 def probabilities(scores: Array, calibration: Array, multiclass: str | None) -> Array:
     """Class probabilities from Platt's sigmoids."""
-    logits = calibration[0][None] * scores + calibration[1][None]
-    if multiclass is None:
-        return jax.nn.sigmoid(jnp.stack([-logits, logits], 1))
-    if multiclass == "ovr":
-        return jax.nn.softmax(jax.nn.log_sigmoid(logits), 1)
-    return _couple(
-        jnp.clip(jax.nn.sigmoid(_by_class(logits)), _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    xp, logits = (
+        namespace(scores, calibration),
+        calibration[0][None] * scores + calibration[1][None],
     )
+    if multiclass is None:
+        return xp.exp(_log_sigmoid(xp.stack([-logits, logits], 1)))
+    if multiclass == "ovr":
+        return softmax(_log_sigmoid(logits))
+    wins = (1 + xp.tanh(logits / 2)) / 2
+    return _couple(xp.clip(wins, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+
+
+def softmax(logits: Array) -> Array:
+    """Along the last axis."""
+    odds = namespace(logits).exp(logits - logits.max(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
+
+
+def _log_sigmoid(logits: Array) -> Array:
+    return -namespace(logits).logaddexp(0, -logits)
 
 
 def _couple(wins: Array) -> Array:
     """Pairwise coupling by the second method of Wu, Lin and Weng (2004), solved directly."""
-    rows, k, _ = wins.shape
-    place = np.arange(k)[None] - (np.arange(k)[None] > np.arange(k)[:, None])
-    beats = wins[:, np.arange(k)[:, None], np.minimum(place, k - 2)] * (1 - np.eye(k))[None]
-    loses = jnp.swapaxes(beats, 1, 2)
-    Q = np.eye(k)[None] * (loses * loses).sum(2)[:, :, None] - beats * loses
+    xp, (rows, pairs) = namespace(wins), wins.shape
+    k = math.isqrt(2 * pairs) + 1
+    # Each class's chance against each other: the first of a pair, the second, or 0 against itself.
+    place, (first, second) = np.full((k, k), 2 * pairs), np.triu_indices(k, 1)
+    place[first, second], place[second, first] = np.arange(2 * pairs).reshape(2, pairs)
+    chances = xp.hstack([wins, 1 - wins, xp.zeros((rows, 1), wins.dtype)])
+    beats, loses = chances[:, place], chances[:, place.T]
+    identity = np.eye(k, dtype=wins.dtype)[None]
+    Q = identity * (loses * loses).sum(2)[:, :, None] - beats * loses
     # Adding ones makes Q definite, and leaves the minimiser of pQp with Σp = 1 as it is.
-    p = jnp.linalg.solve((Q + 1).astype(wins.dtype), jnp.ones((rows, k, 1), wins.dtype))[..., 0]
-    p = jnp.maximum(p, 0)
+    p = xp.maximum(xp.linalg.solve(Q + 1, xp.ones((rows, k, 1), wins.dtype))[..., 0], 0)
     return p / p.sum(1, keepdims=True)

@@ -121,6 +121,10 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return model if model and np.array_equal(self.classes_, np.unique(y)) else None
 
     def _checked_y(self, y: Any) -> Any:
+        if (
+            getattr(getattr(y, "dtype", None), "kind", "") == "T"
+        ):  # scikit-learn's checks fail on it
+            y = y.astype(object)
         y = super()._checked_y(y)
         # Small whole numbers pass scikit-learn's check, which is slow next to a small fit.
         if not (y.dtype.kind in "biu" and y.size and int(y.max()) - int(y.min()) < _FEW_CLASSES):

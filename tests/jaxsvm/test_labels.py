@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import jaxsvm
 from jaxsvm import fit_svc, predict
 from jaxsvm.kernels import RBF
+from jaxsvm.sklearn import SVC
 from tests.problems import clouds
 
 X, Y = clouds()
@@ -56,6 +57,7 @@ def test_variable_width_text_labels(tmp_path):
     jaxsvm.save(labelled(labels), tmp_path / "model")
     expected = labels[(predict(labelled([0, 1]), X))]
     assert (predict(jaxsvm.load(tmp_path / "model"), X) == expected).all()
+    assert (SVC(gamma=0.5).fit(X, labels[(Y > 0) * 1]).predict(X) == expected).all()
 
 
 @pytest.mark.parametrize(

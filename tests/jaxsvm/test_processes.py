@@ -95,3 +95,12 @@ def test_weights_and_precomputed_scores_do_not_hold_every_pair_for_every_vector(
     assert_allclose(found[0], linear.problem_coef.T @ linear.support_vectors, atol=1e-10)
     assert_allclose(found[1], K @ precomputed.problem_coef + precomputed.intercept, atol=1e-10)
     assert_allclose(jax.jit(lambda model: model.weights)(linear), found[0], atol=1e-4)
+
+
+def test_probabilities_of_many_rows_and_classes_compile_nothing(compilations):
+    """Compiled, their batched solves ran in two threads at once, and could wait for each other."""
+    model = one_vs_one(Linear(), 200).replace(calibration=np.ones((2, PAIRS)))
+    X = np.random.default_rng(1).normal(size=(500, 2))
+    found = jaxsvm.predict_proba(model, X)
+    assert not compilations
+    assert_allclose(found[:2], jax.jit(jaxsvm.predict_proba)(model, X[:2]), atol=1e-4)
