@@ -59,7 +59,7 @@ def certain_winner(scores: Array, error: Array, multiclass: str | None) -> Array
     return jnp.where(least.max(1) > rivals.max(1), winner, -1)
 
 
-def probabilities(scores: Array, calibration: Array, multiclass: str | None) -> Array:
+def probabilities(scores: Any, calibration: Any, multiclass: str | None) -> Array:
     """Class probabilities from Platt's sigmoids."""
     xp, logits = (
         namespace(scores, calibration),
