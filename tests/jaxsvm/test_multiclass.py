@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsvm
 from jaxsvm import binary_scores, decision_function, fit_svc, predict
-from jaxsvm.kernels import RBF, Linear
+from jaxsvm.kernels import RBF, Linear, Matern52
 from jaxsvm.testing import check_kkt
 from tests.problems import KERNELS, PARAMETERS, SMALL, fit, solve
 
@@ -84,7 +84,7 @@ def test_more_classes_compile_no_more(strategy, compilations):
         predict(fit_svc(Fresh(0.5), X, y, multiclass=strategy), X)
         return len(compilations)
 
-    class Fresh(RBF):
+    class Fresh(Matern52):
         """Nothing is compiled for it yet."""
 
     assert count(3) >= count(12)
