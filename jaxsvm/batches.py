@@ -1,5 +1,6 @@
 """Scoring of concrete rows: in float64, in batches of a few fixed sizes that compile once."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -11,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxsvm import blocks, numpy_scores, voting
+from jaxsvm import blocks, devices, numpy_scores, voting
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
-from jaxsvm.distances import products_suffice
+from jaxsvm.distances import product_error
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Precomputed, is_linear
 from jaxsvm.model import Model, combine
@@ -24,7 +25,7 @@ from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.threads import map_in_threads
 from jaxsvm.tiles import origin_of, tolerance_for
-from jaxsvm.validation import Checks, is_scipy
+from jaxsvm.validation import Checks, is_scipy, mean_row_length
 
 _BATCH_NUMBERS = 1 << 23
 _NEAR = 1e4  # the r² from the origin beyond which float32 errors are too large to be linear
@@ -57,8 +58,9 @@ def evaluate(
     ):
         values = numpy_scores.scores(model, prepared, X)
     else:
-        score = functools.partial(_compiled(_scores, mesh), _expansion(model, False))
-        values = _in_batches(model, X, score, mesh)
+        with _placed(model, X):
+            score = functools.partial(_compiled(_scores, mesh), _expansion(model, False))
+            values = _in_batches(model, X, score, mesh)
     if not np.isfinite(values).all():
         failed = model.info is not None and np.isnan(model.intercept).any()
         reason = model.info.status if failed else Status.OVERFLOW  # type: ignore[union-attr]
@@ -69,7 +71,8 @@ def evaluate(
         return probabilities(values, model.calibration, model.multiclass)
     if in_numpy or 0 < values.size <= _NUMPY_VOTES:
         return finish(values)
-    return _in_batches(model, values, _compiled(finish, None), None)
+    with _placed(model, X):
+        return _in_batches(model, values, _compiled(finish, None), None)
 
 
 def probabilities(scores: np.ndarray, calibration: Any, multiclass: str | None) -> np.ndarray:
@@ -88,7 +91,13 @@ def screen(model: Model, X: Any, mesh: Mesh | None = None) -> np.ndarray:
         return np.full(X.shape[0], -1)
     classify = _compiled(_screen, mesh, multiclass=model.multiclass)
     size = _remember(model, "error size", lambda: _error_size(model))
-    return _in_batches(model, X, functools.partial(classify, (_expansion(model, True), size)), mesh)
+    with _placed(model, X):
+        shared = _expansion(model, True), size
+        return _in_batches(model, X, functools.partial(classify, shared), mesh)
+
+
+def _placed(model: Model, X: Any) -> contextlib.AbstractContextManager:
+    return devices.placed(X.shape[0] * len(model.dual_coef), mean_row_length(X))
 
 
 def _error_size(model: Model) -> float:
@@ -140,10 +149,8 @@ def _expansion(model: Model, fast: bool) -> Expansion:
                     expansion = _approximate(*given)
             else:
                 expansion = _compiled(_approximate, None, dtype=given[2])(raw, order)
-            tolerance = tolerance_for(model.dual_coef)
-            if fast or products_suffice(
-                expansion.features, blocks.lipschitz(model.kernel), tolerance
-            ):
+            slope, tolerance = blocks.lipschitz(model.kernel), tolerance_for(model.dual_coef)
+            if fast or product_error(expansion.features, slope) <= tolerance:
                 return expansion
         return _compiled(_with_features, None)(raw)
 
@@ -182,7 +189,7 @@ def _compiled(function: Callable, mesh: Mesh | None, **static: Any) -> Callable:
         function = jax.shard_map(
             function, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False
         )
-    return jax.jit(function)
+    return devices.jit(function)
 
 
 def _batch_size(total: int, most: int) -> int:
@@ -193,13 +200,13 @@ def _batch_size(total: int, most: int) -> int:
 
 def _in_batches(model: Model, X: Any, function: Callable, mesh: Mesh | None) -> np.ndarray:
     """Apply `function` to padded batches of rows."""
-    total, devices = X.shape[0], 1 if mesh is None else len(mesh.local_devices)
+    total, shards = X.shape[0], 1 if mesh is None else len(mesh.local_devices)
     sparse = is_scipy(X) and isinstance(model.support_vectors, SparseRows)
     if sparse and mesh is not None:
         raise ValueError("A mesh needs dense rows: sparse ones cannot be sharded.")
     width = max(0 if sparse else math.prod(X.shape[1:]), 8 * np.size(model.intercept))
     most = min(8192 if sparse else 2048, max(8, _BATCH_NUMBERS >> width.bit_length()))
-    size = devices * _batch_size(-(-total // devices), most)
+    size = shards * _batch_size(-(-total // shards), most)
     X = SparseRows.from_scipy(X) if sparse else X
 
     def one_batch(start: int) -> np.ndarray:

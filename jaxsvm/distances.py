@@ -123,11 +123,11 @@ def by_products(left: Points, right: Points, gamma: ArrayLike) -> Array:
     return -sparse.inner(X, Z)
 
 
-def products_suffice(rows: Points, lipschitz: float, tolerance: float) -> bool:
-    """Whether the product form in float64 is within `tolerance` wherever it meets these rows."""
-    terms = np.asarray(sparse.row_lengths(rows.centred))
-    allowed = _allowed_magnification(_unit_error(terms, float), tolerance)
-    return bool((np.asarray(rows.norms) * lipschitz <= allowed).all())
+def product_error(rows: Points, lipschitz: float) -> float:
+    """The least tolerance that the product form meets in float64, between these rows and any."""
+    magnification = np.asarray(rows.norms) * lipschitz
+    errors = magnification * _unit_error(np.asarray(sparse.row_lengths(rows.centred)), float)
+    return float(np.where(magnification <= _LEAST_MAGNIFICATION, 0, errors).max(initial=0))
 
 
 def _unit_error(terms: ArrayLike, dtype: type | np.dtype) -> Array:
@@ -138,10 +138,6 @@ def _unit_error(terms: ArrayLike, dtype: type | np.dtype) -> Array:
     return 2 * (terms + 2) * float(jnp.finfo(dtype).eps)  # type: ignore[operator, return-value]
 
 
-def _allowed_magnification(unit_error: Array, tolerance: ArrayLike) -> Array:
-    return namespace(unit_error, tolerance).maximum(tolerance / unit_error, _LEAST_MAGNIFICATION)
-
-
 def _unsafe_below(rows: Points, lipschitz: float, tolerance: ArrayLike) -> Array:
     """For each row, the r² below which the product form could miss the tolerance.
 
@@ -150,7 +146,7 @@ def _unsafe_below(rows: Points, lipschitz: float, tolerance: ArrayLike) -> Array
     norms, tolerance = lax.stop_gradient((rows.norms, jnp.asarray(tolerance, rows.norms.dtype)))
     terms = jnp.asarray(sparse.row_lengths(rows.centred), norms.dtype)
     unit_error = _unit_error(terms, norms.dtype)
-    allowed = _allowed_magnification(unit_error, tolerance)
+    allowed = jnp.maximum(tolerance / unit_error, _LEAST_MAGNIFICATION)
     limit = jnp.minimum((norms / (2 * allowed)) ** 2, _VANISHED) + unit_error * norms
     return jnp.where(norms * lipschitz > allowed, limit, -jnp.inf)
 

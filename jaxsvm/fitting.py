@@ -1,5 +1,6 @@
 """Solve the binary problems of a task, on the host or under a transform, and build the model."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -11,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsvm import devices
 from jaxsvm.arrays import is_traced, namespace, to_ambient, under_transform
 from jaxsvm.blocks import for_transform
 from jaxsvm.formulations import Fitted, Formulation, NuSVC, read
-from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.kernels import Kernel, Precomputed, is_linear
 from jaxsvm.model import Model, support_vectors_of
 from jaxsvm.multiclass import Split
 from jaxsvm.pairs import solve_small_pairs
@@ -24,7 +26,7 @@ from jaxsvm.solver.monitor import Monitor
 from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
 from jaxsvm.threads import n_workers
 from jaxsvm.training import Options, Training
-from jaxsvm.validation import Checks
+from jaxsvm.validation import Checks, mean_row_length
 
 _ERRORS = (Status.NOT_SEPARABLE, Status.OVERFLOW)
 
@@ -41,7 +43,8 @@ def fit(
     given = formulation, training.kernel, training.X, training.y, training.weight, tol, start
     if under_transform(*given, options.max_iter):
         return _fit_traced(formulation, training, split, tol, options, start)
-    with Monitor(split.n_problems, options.progress, options.time_limit) as monitor:
+    monitor = Monitor(split.n_problems, options.progress, options.time_limit)
+    with monitor, placed(training, split):
         model = _fit_on_host(formulation, training, split, tol, options, start, monitor)
     if monitor.interrupted:
         raise FitInterrupted(model)
@@ -62,6 +65,14 @@ def report(info: Any, tol: float) -> None:
             handler(info.status, info.status.message + detail)
         else:
             warnings.warn(info.status.message + detail, ConvergenceWarning, stacklevel=5)
+
+
+def placed(training: Training, split: Split) -> contextlib.AbstractContextManager:
+    """The device for a concrete fit, by the size of one of its problems."""
+    rows = training.n_rows * (2 / training.n_classes if split.strategy == "ovo" else 1)
+    features = mean_row_length(training.X)
+    # The linear solver takes about 30 steps, each of which multiplies all pairs of features.
+    return devices.placed(rows * (30 * features if is_linear(training.kernel) else rows), features)
 
 
 def solvers_for(training: Training, split: Split, options: Options) -> tuple[Any, list, bool]:

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm import blocks
+from jaxsvm import blocks, devices
 from jaxsvm.arrays import bucket, pad_rows, to_ambient, under_transform
-from jaxsvm.distances import Method, Tolerance, products_suffice
+from jaxsvm.distances import Method, Tolerance
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.precision import float64
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.threads import map_in_threads
-from jaxsvm.tiles import ENTRY_ERROR, origin_of, whole_gram
-from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
+from jaxsvm.tiles import ENTRY_ERROR, cancellation, whole_gram
+from jaxsvm.validation import Checks, as_rows, column_names, is_scipy, mean_row_length
 
 MAX_BYTES = 64 << 30
 _SIDE = 840  # of a tile; a power of two would be three times slower to transpose
@@ -44,11 +44,13 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     Checks().finite_rows(X)
     Checks().finite_rows(Z, "Z")
     traced = under_transform(kernel, X, Z)
+    entries, features = X.shape[0] * Z.shape[0], mean_row_length(X)
     X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
     if traced:
         kernel, X, Z = to_ambient((kernel, *(blocks.for_transform(kernel, A) for A in (X, Z))))
         return checks.unless_invalid(whole_gram(kernel, X, Z, ENTRY_ERROR))
-    return _in_tiles(kernel, X, Z, symmetric)
+    with devices.placed(entries, features):
+        return _in_tiles(kernel, X, Z, symmetric)
 
 
 def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:
@@ -69,20 +71,10 @@ def _block(kernel: Kernel, X: Any, Z: Any, spent: Any, tolerance: Tolerance) -> 
     return whole_gram(kernel, X.astype(float), Z.astype(float), tolerance)
 
 
-@np.errstate(all="ignore")
-def _tolerance(kernel: Kernel, X: Any, Z: Any) -> Tolerance:
-    """Ordinary rows are known beforehand to need no differences, and then none are compiled."""
-    if not blocks.has_approximation(kernel):
-        return ENTRY_ERROR
-    points = blocks.approximate_features(kernel, Z, origin_of(Z, X), float)
-    # Each tile has an origin of its own, which can be twice as far from a row as this one.
-    suffice = products_suffice(points, 4 * blocks.lipschitz(kernel), ENTRY_ERROR)
-    return Method.PRODUCTS if suffice else ENTRY_ERROR
-
-
 def _in_tiles(kernel: Kernel, X: Any, Z: Any, symmetric: bool) -> np.ndarray:
     """Threads share the tiles, since storing one keeps only one core busy."""
-    K, tolerance = np.empty((len(X), len(Z))), _tolerance(kernel, X, Z)
+    K = np.empty((len(X), len(Z)))
+    tolerance = Method.PRODUCTS if cancellation(kernel, Z, X) <= ENTRY_ERROR else ENTRY_ERROR
     height, width = (min(_SIDE, bucket(max(len(rows), 1))) for rows in (X, Z))
 
     def store(i: int, j: int, block: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsvm.arrays import bucket
-from jaxsvm.distances import centred_points, products_suffice
+from jaxsvm.distances import centred_points, product_error
 from jaxsvm.kernels import RBF, built_in_type
 from jaxsvm.model import Model
 from jaxsvm.tiles import origin_of, tolerance_for
@@ -50,7 +50,7 @@ def prepare(model: Model) -> tuple | None:
     kernel: Any = model.kernel
     origin = origin_of(model.support_vectors).astype(float)
     Z = centred_points(model.support_vectors, origin, kernel.gamma)
-    if not products_suffice(Z, RBF.lipschitz, tolerance_for(model.dual_coef)):
+    if not product_error(Z, RBF.lipschitz) <= tolerance_for(model.dual_coef):
         return None
     columns = (2 * np.asarray(kernel.gamma) * Z.centred).T
     return origin, kernel.gamma, columns, Z.norms, model.problem_coef.astype(float)

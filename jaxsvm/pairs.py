@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros
+from jaxsvm.distances import Method, Tolerance
 from jaxsvm.formulations import Fitted, Formulation, read
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.multiclass import Split
@@ -15,7 +16,9 @@ from jaxsvm.precision import float64
 from jaxsvm.solver import small, steps
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import feasible_point
+from jaxsvm.solver.result import entry_tolerance
 from jaxsvm.threads import n_workers
+from jaxsvm.tiles import cancellation
 from jaxsvm.training import Options, Training
 
 _PER_CALL, _LEAST_PAIRS = 12, 24
@@ -40,6 +43,11 @@ def solve_small_pairs(
     if not small.suits(kernel, size, 1, memory) or 8 * _PER_CALL * size * X.shape[1] > memory:
         return {}
 
+    # No pair has larger bounds than all rows together.
+    whole = formulation.qp(np.where(training.y == training.y[0], 1.0, -1.0), training.weight)
+    allowed = entry_tolerance(whole, formulation.goal(whole, tol, 0))
+    tolerance = Method.PRODUCTS if cancellation(kernel, X) <= allowed else allowed
+
     def problem(index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         own = rows[index]
         y, weight = split.problem(index, training.y[own], training.weight[own])
@@ -54,7 +62,7 @@ def solve_small_pairs(
         weight[len(indices) :] = 0
         with float64():
             given = formulation, kernel, X[own], y, weight, tol, options.max_steps(size)
-            fitted, unsolved = jax.device_get(_solve_each(*given))
+            fitted, unsolved = jax.device_get(_solve_each(*given, tolerance))
         leaves, structure = jax.tree.flatten(fitted)
         results = {}
         for place, index in enumerate(indices):
@@ -70,13 +78,20 @@ def solve_small_pairs(
 
 @jax.jit
 def _solve_each(
-    formulation: Formulation, kernel: Kernel, X: Any, y: Any, weight: Any, tol: Any, max_steps: Any
+    formulation: Formulation,
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    weight: Any,
+    tol: Any,
+    max_steps: Any,
+    tolerance: Tolerance,
 ) -> tuple[Fitted, Any]:
     def solve(problem: tuple) -> tuple[Fitted, Any]:
         X, y, weight = problem
         qp = jax.tree.map(jnp.asarray, formulation.qp(y, weight))
         goal, start = formulation.goal(qp, tol, max_steps), jnp.zeros_like(qp.target)
-        solution = steps.small_by_smo(kernel, X, qp, goal, feasible_point(qp, start))[0]
+        solution = steps.small_by_smo(kernel, X, qp, goal, feasible_point(qp, start), tolerance)[0]
         return read(formulation, qp, goal, solution), small.needs_interior(solution, goal)
 
     return lax.map(solve, (X, y, weight))

@@ -91,7 +91,8 @@ def fit_paths(
             raise
 
     problems = len(trainings) * len(formulations) * split.n_problems
-    with Monitor(problems, options.progress, options.time_limit) as monitor:
+    monitor = Monitor(problems, options.progress, options.time_limit)
+    with monitor, fitting.placed(trainings[0], split):
         # Grids end with their most flexible kernel, which is the slowest and so should go first.
         monitor.map(fit_or_stop_all, groups[::-1], threads)
     if monitor.interrupted:

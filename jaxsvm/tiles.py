@@ -11,14 +11,14 @@ from jax import Array, lax
 from jaxsvm import blocks
 from jaxsvm.arrays import namespace, take
 from jaxsvm.blocks import Features
-from jaxsvm.distances import NARROW, Method, Tolerance
+from jaxsvm.distances import NARROW, Method, Tolerance, product_error
 from jaxsvm.kernels import Kernel
 from jaxsvm.sparse import SparseRows
 from jaxsvm.split_rows import AnyRows, rounded
 
 _ORIGIN_SAMPLE = 15
 _TILE_ENTRIES = 1 << 18  # few enough to stay in cache, and enough to share among cores
-_FEW_PAIRS = 1 << 20  # these take milliseconds, so the time to compile matters more
+_FEW_PAIRS = 1 << 17  # these take under a millisecond, so the time to compile matters more
 # The most that cancellation may add to a kernel entry, and to a sum of them with coefficients.
 ENTRY_ERROR, _SUM_ERROR = 1e-10, 1e-7
 
@@ -40,6 +40,16 @@ def tolerance_for(coef: Any) -> Any:
     xp = namespace(coef)
     size = xp.abs(coef if xp is np else lax.stop_gradient(coef)).sum(0).max()
     return _SUM_ERROR / xp.maximum(size, _SUM_ERROR / ENTRY_ERROR)
+
+
+@np.errstate(all="ignore")
+def cancellation(kernel: Kernel, Z: Any, *others: Any) -> float:
+    """The least tolerance for which concrete rows Z are sure to need no differences."""
+    if not blocks.has_approximation(kernel):
+        return np.inf
+    points = blocks.approximate_features(kernel, Z, origin_of(Z, *others), float)
+    # A part of the rows has an origin of its own, which can be twice as far from one of them.
+    return 4 * product_error(points, blocks.lipschitz(kernel))
 
 
 def _unless_small(tolerance: Tolerance, X: AnyRows, columns: int, origin: Any) -> Tolerance:

@@ -129,6 +129,11 @@ def is_scipy(X: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
 
 
+def mean_row_length(X: Any) -> float:
+    """The entries that are stored for each concrete row."""
+    return X.nnz / max(X.shape[0], 1) if is_scipy(X) else X.shape[1]
+
+
 def column_names(X: Any) -> tuple | None:
     """Those of a pandas, polars or Arrow table, or of one row of a pandas one."""
     for attribute in ("column_names", "columns"):  # Arrow's `columns` are the data

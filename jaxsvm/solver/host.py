@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from jaxsvm.arrays import bucket, take
-from jaxsvm.blocks import has_approximation, lipschitz
-from jaxsvm.distances import Method, Tolerance, products_suffice
+from jaxsvm.distances import Method
 from jaxsvm.kernels import Kernel, Lookup, is_linear
 from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows
@@ -24,7 +23,7 @@ from jaxsvm.solver.result import Goal, Solution, entry_tolerance
 from jaxsvm.solver.state import Phase, Problem, State, Tally
 from jaxsvm.sparse import SparseRows, rmatvec
 from jaxsvm.status import Status
-from jaxsvm.tiles import origin_of
+from jaxsvm.tiles import cancellation, origin_of
 
 # Compiling the bookkeeping takes most of a second, and saves each problem several milliseconds.
 _MANY_PROBLEMS = 40
@@ -47,18 +46,19 @@ class Solver:
             self.kernel, self.place = jax.tree.map(np.asarray, kernel), OnMesh.of(mesh, X)
         self._rows: np.ndarray | None = None
         self._parent: tuple[Solver, Any] | None = None
+        self._grams: dict[Method | float, Any] = {}
         self._spare = threading.local()  # each thread's last cache, which subsets share
 
     def subset(self, rows: np.ndarray, most: int, memory: float) -> "Solver":
         """A solver for some rows. Subsets with the same `most` rows share compiled code."""
         part = copy.copy(self)
-        for name in ("_geometry", "_gram", "_padded"):
+        for name in ("_cancellation", "_geometry", "_padded"):
             vars(part).pop(name, None)
         place = OneDevice(self.count, 0) if most <= small.TINY_ROWS else self.place
         with float64():
             part.place, indices = place.subset(rows, most)
         part.count, part.memory = len(rows), memory
-        part._rows, part._parent = rows, (self, indices)
+        part._rows, part._parent, part._grams = rows, (self, indices), {}
         return part
 
     def solve(
@@ -73,13 +73,14 @@ class Solver:
         place, start = self.place, np.zeros_like(qp.target) if guess is None else guess
         if guess is not None or qp.total.any():
             start = feasible_point(qp, start)
+        tolerance = float(entry_tolerance(qp, goal))
         with float64():
             given, qp = qp, QP._make([*map(place.scatter, qp[:4]), qp.total])
             start, alone, stop = place.scatter(start), isinstance(place, OneDevice), None
             if alone and small.suits(self.kernel, place.size, len(start), self.memory):
                 stop = monitor.reason_to_stop()
                 solution = self._solve_small(
-                    qp, goal._replace(max_steps=0.0) if stop else goal, start
+                    qp, goal._replace(max_steps=0.0) if stop else goal, start, tolerance
                 )
             elif alone and is_linear(self.kernel):
                 solution = self._solve_tall(given, goal, monitor) or _solve_linear(
@@ -89,9 +90,7 @@ class Solver:
             else:
                 both = map(place.scatter, known or np.zeros((2, self.count)))
                 start = start, *both, guess is not None
-                solution, stop = self._solve_large(
-                    qp, goal, start, self._tolerance(given, goal), monitor
-                )
+                solution, stop = self._solve_large(qp, goal, start, tolerance, monitor)
             coef, scores = place.collect(solution.coef), place.collect(solution.scores)
             solution = jax.tree.map(place.read, solution._replace(coef=None, scores=None))
         monitor.solved()
@@ -113,9 +112,17 @@ class Solver:
         return self.place.rows(self._own_rows())
 
     @functools.cached_property
-    def _gram(self) -> Any:
+    def _cancellation(self) -> float:
+        return cancellation(self.kernel, self._own_rows())
+
+    def _gram(self, tolerance: float) -> Any:
         """A small problem's whole matrix. Apart from it, one program serves every kernel."""
-        return self.place.run(steps.small_gram, self.kernel, self._padded)
+        method = Method.PRODUCTS if self._cancellation <= tolerance else 0.0
+        if method not in self._grams:
+            self._grams[method] = self.place.run(
+                steps.small_gram, self.kernel, self._padded, method
+            )
+        return self._grams[method]
 
     @functools.cached_property
     def _geometry(self) -> Geometry:
@@ -132,14 +139,6 @@ class Solver:
         part = place.run(_subset, whole.replace(X=None, kernel=None), indices, place.counts())
         return part.replace(X=whole.X, kernel=whole.kernel)
 
-    def _tolerance(self, qp: QP, goal: Goal) -> Tolerance:
-        """Sparse differences are slow to compile, so they are left out where none can be needed."""
-        tolerance = float(entry_tolerance(qp, goal))
-        if isinstance(self.X, SparseRows) and has_approximation(self.kernel):
-            suffice = products_suffice(self._geometry.working, lipschitz(self.kernel), tolerance)
-            return Method.PRODUCTS if suffice else tolerance
-        return tolerance
-
     def _take_cache(self, geometry: Geometry) -> cache.Cache | None:
         rows, stored = vars(self._spare).pop("last", (None, None))
         if not geometry.cached:
@@ -150,13 +149,13 @@ class Solver:
             stored if rows is geometry.rows else self.place.run(cache.cleared, stored, donate=(0,))
         )
 
-    def _solve_small(self, qp: QP, goal: Goal, start: Any) -> Solution:
-        run = self.place.run
-        solution = jax.tree.map(np.asarray, run(small.by_smo, self._gram, qp, goal, start))
+    def _solve_small(self, qp: QP, goal: Goal, start: Any, tolerance: float) -> Solution:
+        run, K = self.place.run, self._gram(tolerance)
+        solution = jax.tree.map(np.asarray, run(small.by_smo, K, qp, goal, start))
         if small.needs_interior(solution, goal):
             if is_linear(self.kernel):
                 return run(steps.linear_at_once, self._padded, qp, goal)
-            return run(small.by_interior, self._gram, qp, goal, solution)
+            return run(small.by_interior, K, qp, goal, solution)
         if is_linear(self.kernel):
             return solution._replace(weights=run(rmatvec, self._padded, solution.coef.sum(0)))
         return solution
@@ -179,12 +178,15 @@ class Solver:
         return best if monitor.reason_to_stop() else None
 
     def _solve_large(
-        self, qp: QP, goal: Goal, start: tuple, tolerance: Tolerance, monitor: Monitor
+        self, qp: QP, goal: Goal, start: tuple, tolerance: float, monitor: Monitor
     ) -> tuple[Solution, Any]:
         place, limit = self.place, steps.newton_limit(self.memory)
         rows = place.size * place.team.size
         slots = steps.cache_slots(self.kernel, self.X, rows, place.size, self.memory)
-        geometry = self._geometry.replace(slots=slots, tolerance=tolerance)
+        # Dense rows use the tolerance only once float32 has failed.
+        is_settled = isinstance(self.X, SparseRows) and self._cancellation <= tolerance
+        method = Method.PRODUCTS if is_settled else tolerance
+        geometry = self._geometry.replace(slots=slots, tolerance=method)
         problem = Problem(geometry, qp, goal, float(limit))
         state = place.run_light(planning.init, problem, *start)
         stored, tally = self._take_cache(geometry), Tally(*place.read(state.scalars))

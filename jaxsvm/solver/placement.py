@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxsvm import devices
 from jaxsvm.arrays import bucket, pad_rows, pad_zeros
 from jaxsvm.precision import float64
 from jaxsvm.processes import SharedRows, from_all
@@ -79,7 +80,7 @@ def _compiling(function: Callable, structure: Any, types: tuple) -> threading.Th
 
 @functools.cache
 def _jit(function: Callable, donate: tuple[int, ...], **static: Any) -> Any:
-    return jax.jit(functools.partial(function, **static), donate_argnums=donate)
+    return devices.jit(functools.partial(function, **static), donate)
 
 
 def check_mesh(mesh: Any) -> Mesh:
@@ -106,12 +107,12 @@ class OnMesh:
         check_mesh(mesh)
         if not isinstance(X, np.ndarray | SharedRows):
             raise ValueError("A mesh needs dense rows: sparse ones cannot be sharded.")
-        devices = sorted(mesh.devices.flat, key=lambda device: (device.process_index, device.id))
-        shares = np.unique([device.process_index for device in devices], return_counts=True)[1]
+        ordered = sorted(mesh.devices.flat, key=lambda device: (device.process_index, device.id))
+        shares = np.unique([device.process_index for device in ordered], return_counts=True)[1]
         ends = X.starts if isinstance(X, SharedRows) else [0, len(X)]
         starts = [np.linspace(ends[p], ends[p + 1], k + 1)[:-1] for p, k in enumerate(shares)]
         return cls(
-            Mesh(np.array(devices), ("rows",)),
+            Mesh(np.array(ordered), ("rows",)),
             np.append(np.concatenate(starts), len(X)).astype(int),
         )
 
@@ -186,4 +187,4 @@ def _jit_on_mesh(
             *leaves
         )
 
-    return jax.jit(everywhere, donate_argnums=donate)
+    return devices.jit(everywhere, donate)

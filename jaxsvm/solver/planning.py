@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxsvm.arrays import lots, marked_first, namespace, row_sums
 from jaxsvm.solver.qp import offsets, violations
-from jaxsvm.solver.result import entry_tolerance
 from jaxsvm.solver.state import Phase, Problem, State, Tally
 from jaxsvm.status import Status
 
@@ -81,8 +80,8 @@ def plan(problem: Problem, state: State) -> State:
     unit = goal.unit(offset)
     drift = xp.where(state.active, (state.scores - state.planned_scores)[None], 0)
     magnification = xp.broadcast_to(geometry.magnification(), drift.shape)
-    (count, total, squares, n_free, mass), (magnification,) = geometry.team.reduce(
-        [state.active, drift, drift * drift, qp.free(state.coef), abs(state.coef)], [magnification]
+    (count, total, squares, n_free), (magnification,) = geometry.team.reduce(
+        [state.active, drift, drift * drift, qp.free(state.coef)], [magnification]
     )
 
     # ADMM pays once SMO spends many steps on each free variable, and as long as a factorisation.
@@ -98,8 +97,6 @@ def plan(problem: Problem, state: State) -> State:
     if not geometry.in_float32:
         failure = xp.where(_diverged(problem, state), Status.NOT_SEPARABLE.value, failure)
     noise = 4 * geometry.epsilon * tally.curvature * xp.sqrt(tally.travel)
-    if not geometry.in_float32:
-        noise += mass * entry_tolerance(qp, goal)
     # Correct the scores before a costly step chases their rounding error.
     blurred = newton & (tally.refinements == 0) & (gap < 50 * noise)
     finished = (failure > 0) | (gap <= goal.aim * unit) | blurred

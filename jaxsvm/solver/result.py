@@ -8,11 +8,11 @@ from jaxsvm.arrays import namespace
 from jaxsvm.solver.qp import QP, offset_interval, offsets
 from jaxsvm.solver.team import SOLO, Team
 from jaxsvm.status import FitInfo, Status
+from jaxsvm.tiles import ENTRY_ERROR
 
 # A certain violation of this many tols passes. The rest of the promised 2 is left for rounding.
 ALLOWANCE = 1.95
 _LEAST_MARGIN = 1e-9
-_USUAL_MARGIN = 1e-3  # below this, the certificate has more scores to recompute
 
 
 class Goal(NamedTuple):
@@ -35,10 +35,13 @@ class Goal(NamedTuple):
 
 
 def entry_tolerance(qp: QP, goal: Goal) -> Array:
-    """An error in each kernel entry that moves no score by more than a hundredth of `tol`."""
+    """An error in each kernel entry that moves no score by more than a hundredth of `tol`.
+
+    nu-SVC divides its scores by a margin that is not yet known, so the least one is assumed.
+    """
     xp = namespace(qp, goal)
-    unit = xp.where(goal.per_margin, _USUAL_MARGIN, 1.0)
-    return 0.01 * goal.tol * unit / xp.maximum((qp.upper - qp.lower).sum(), 1)
+    error = 0.01 * goal.tol / xp.maximum((qp.upper - qp.lower).sum(), 1)
+    return xp.minimum(error * xp.where(goal.per_margin, _LEAST_MARGIN, 1.0), ENTRY_ERROR)
 
 
 class Solution(NamedTuple):

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +20,8 @@ from jaxsvm.solver.qp import QP
 
 _FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
 _STRETCH = 0.5
+# The host checks a GPU's loop, which takes as long as a step. Steps past the end change nothing.
+_GPU_STEPS = 16
 
 
 class _Course(NamedTuple):
@@ -116,6 +119,7 @@ def improve(
         riser = goes_on, last.steps + goes_on, goal, i, own(residual), own(diagonal)
         return _together(*riser, 2 * rise_bit(own), *map(jnp.add, centres, shifts))
 
+    @functools.partial(jax.jit, inline=True)  # so that it is traced once for both platforms
     def step(carry: tuple) -> tuple:
         coef, ways, residual, scalars = carry
         scalars = choose_riser(ways, residual, _Course(*scalars[:-groups]), scalars[-groups:])
@@ -158,5 +162,12 @@ def improve(
     residual = jnp.clip(residual.ravel() / unit, -far / 4, far / 4).astype(K.dtype)
     scalars = jnp.array([*_Course(1, 0, -1, 0, 0, 0, 0), *[0] * groups], float)
     first = coef.ravel(), ways_of(coef.ravel(), _whole), residual, scalars
-    last, *_, scalars = lax.while_loop(lambda carry: carry[-1][0] > 0, step, first)
+
+    def loop(body: Callable) -> Callable:
+        return functools.partial(lax.while_loop, lambda carry: carry[-1][0] > 0, body)
+
+    def several_steps(carry: tuple) -> tuple:
+        return lax.fori_loop(0, _GPU_STEPS, lambda _, carry: step(carry), carry)
+
+    last, *_, scalars = lax.platform_dependent(first, cuda=loop(several_steps), default=loop(step))
     return last.reshape(coef.shape), scalars[1]

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxsvm.arrays import namespace
 from jaxsvm.blocks import has_approximation
+from jaxsvm.distances import Tolerance
 from jaxsvm.kernels import Kernel, Lookup, is_linear
 from jaxsvm.solver import cache, certify, decomposition, linear, newton, planning, small
 from jaxsvm.solver.geometry import Geometry, working_features
@@ -83,14 +84,16 @@ def advance(problem: Problem, state: State, budget: Any, phases: dict[Phase, Cal
     return lax.while_loop(goes_on, work_then_other, state.update(work=0))
 
 
-def small_gram(kernel: Kernel, X: Any) -> Array:
+def small_gram(kernel: Kernel, X: Any, tolerance: Tolerance) -> Array:
     X = X.astype(float)
-    return whole_gram(kernel, X, X)
+    return whole_gram(kernel, X, X, tolerance)
 
 
-def small_by_smo(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Any) -> tuple[Solution, Array]:
+def small_by_smo(
+    kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Any, tolerance: Tolerance
+) -> tuple[Solution, Array]:
     """A small problem from its rows, in one step. It also gives the Gram matrix."""
-    K = small_gram(kernel, X)
+    K = small_gram(kernel, X, tolerance)
     solution = small.by_smo(K, qp, goal, start)
     if is_linear(kernel):
         solution = solution._replace(weights=rmatvec(X, solution.coef.sum(0)))

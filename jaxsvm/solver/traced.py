@@ -49,7 +49,7 @@ def _solve(
 
 
 def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> Solution:
-    solution, K = steps.small_by_smo(kernel, X, qp, goal, start)
+    solution, K = steps.small_by_smo(kernel, X, qp, goal, start, entry_tolerance(qp, goal))
 
     def by_interior(solution: Solution) -> Solution:
         if is_linear(kernel):
