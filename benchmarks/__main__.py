@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chart, derivatives, fits, scale, variety, workloads
+from benchmarks import chart, derivatives, fits, gpu, scale, variety, workloads
 from benchmarks.measure import Settings
 
 SUITES = {
@@ -18,6 +18,7 @@ SUITES = {
     "derivatives": derivatives.run,
     "scale": scale.exact,
     "nystroem": scale.approximate,
+    "gpu": gpu.run,
 }
 
 
@@ -25,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of the public sets (default: generate)")
     parser.add_argument("--quick", action="store_true", help="fewer and smaller cases")
-    parser.add_argument("--only", nargs="+", choices=SUITES, help="default: all but the last two")
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="default: all but the last three")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: JAX's own choice")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = parser.parse_args()
@@ -36,13 +37,14 @@ def main() -> None:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # first calls must really compile
 
     tables = []
-    for name in arguments.only or list(SUITES)[:-2]:
+    for name in arguments.only or list(SUITES)[:-3]:
         for table in SUITES[name](Settings(arguments.data, arguments.quick)):
             if arguments.quick:  # the targets are set for the full sizes
                 table.mean = table.each = None
             print(table, flush=True)
             tables.append(table)
-    chart.draw(tables, arguments.chart)
+    if any(table.has_peer for table in tables):
+        chart.draw(tables, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ def _problem(settings: Settings, rows: int) -> tuple[np.ndarray, ...]:
     return X[:rows], 2.0 * y[:rows] - 1, X[rows:], 2.0 * y[rows:] - 1
 
 
-def _ours(settings: Settings, rows: int) -> tuple[float, float, dict]:
-    """The fit alone, and a held-out loss with its gradient in C and gamma."""
+def gradient_times(settings: Settings, rows: int) -> tuple[float, float, float, dict]:
+    """The fit alone, and a held-out loss with its gradient in C and gamma: first, and warm."""
     import jax
 
     import jaxsvm
@@ -41,7 +41,7 @@ def _ours(settings: Settings, rows: int) -> tuple[float, float, dict]:
         "Peak memory": measure.peak_memory(),
         "Reserved by XLA / n × n": f"{temporary / 2**20:.0f} / {8 * rows**2 / 2**20:.0f} MiB",
     }
-    return alone, both, details
+    return alone, first, both, details
 
 
 def _qpax(settings: Settings, rows: int) -> tuple[float, str]:
@@ -70,35 +70,49 @@ def _qpax(settings: Settings, rows: int) -> tuple[float, str]:
     return warm, "{:.4f}, {:.4f}".format(*slopes)
 
 
-def _many_fits(library: str, settings: Settings) -> tuple[float, dict]:
+def _batch(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     X, y = cases.first_rows(settings.data, 15_000)
     rng = np.random.default_rng(0)
     rows = np.array([rng.choice(len(X), 50, replace=False) for _ in range(1000)])
-    X, y = X[rows], y[rows]
-    if library == SKLEARN:
-        model = measure.estimator(library, gamma=_GAMMA)
-        return timed(lambda: [model.fit(*task) for task in zip(X, y, strict=True)])[1], {}
+    return X[rows], y[rows]
+
+
+def batch_times(settings: Settings) -> tuple[float, float, int]:
+    """A `vmap` of small fits, first and warm, and how many converged."""
     import jax
 
     import jaxsvm
 
+    X, y = _batch(settings)
     fit = jax.jit(jax.vmap(lambda X, y: jaxsvm.fit_svc(jaxsvm.kernels.RBF(_GAMMA), X, y)))
     first, warm, models = timed(lambda: jax.block_until_ready(fit(X, y)))
-    return warm, {
-        "First call": measure.seconds(first),
-        "Converged": f"{models.info.converged.sum()}",
-    }
+    return first, warm, int(models.info.converged.sum())
+
+
+def _many_fits(library: str, settings: Settings) -> tuple[float, dict]:
+    if library == SKLEARN:
+        model, tasks = (
+            measure.estimator(library, gamma=_GAMMA),
+            list(zip(*_batch(settings), strict=True)),
+        )
+        return timed(lambda: [model.fit(*task) for task in tasks])[1], {}
+    first, warm, converged = batch_times(settings)
+    return warm, {"First call": measure.seconds(first), "Converged": f"{converged}"}
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    ours = {n: isolated(_ours, settings, n) for n in ([1000] if settings.quick else [1000, 15_000])}
+    ours = {
+        n: isolated(gradient_times, settings, n)
+        for n in ([1000] if settings.quick else [1000, 15_000])
+    }
     rows = [
-        Row(f"{n:,} rows", both, alone, "our fit", more) for n, (alone, both, more) in ours.items()
+        Row(f"{n:,} rows", both, alone, "our fit", more)
+        for n, (alone, _, both, more) in ours.items()
     ]
     yield Table("Value and gradient, against the fit alone", rows, each=1 / 3, has_peer=False)
     if importlib.util.find_spec("qpax") and not settings.quick:
         elapsed, slopes = isolated(_qpax, settings, 1000)
-        row = Row("1,000 rows", ours[1000][1], elapsed, "qpax", {"The peer's gradient": slopes})
+        row = Row("1,000 rows", ours[1000][2], elapsed, "qpax", {"The peer's gradient": slopes})
         yield Table("Value and gradient, against qpax", [row], each=50)
     row = against("1,000 fits of 50 rows", _many_fits, settings, libraries=[SKLEARN])
     yield Table("vmap, against a loop", [row], each=5)

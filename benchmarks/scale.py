@@ -8,7 +8,7 @@ from benchmarks.measure import OURS, SKLEARN, Settings, Table, against, once
 _FEATURES, _TEST_ROWS = 8, 10_000
 
 
-def _data(name: int | str) -> tuple:
+def data(name: int | str) -> tuple:
     if name == "fashion":
         (X, y), (X_test, y_test) = cases.fashion(), cases.fashion("t10k")
         return X / 255, y, X_test / 255, y_test
@@ -23,7 +23,7 @@ def _report(model, X_test, y_test) -> dict:
 
 
 def _exact(library: str, name: int | str) -> tuple[float, dict]:
-    X, y, *test = _data(name)
+    X, y, *test = data(name)
     model = measure.estimator(library, C=10.0 if name == "fashion" else 1.0)
     elapsed, _ = once(lambda: model.fit(X, y))
     details = _report(model, *test)
@@ -49,7 +49,7 @@ def _predict(library: str, rows: int, share: int) -> tuple[float, dict]:
 
 
 def _approximate(library: str, rows: int, landmarks: int) -> tuple[float, dict]:
-    X, y, X_test, y_test = _data(rows)
+    X, y, X_test, y_test = data(rows)
     if library == SKLEARN:
         from sklearn.kernel_approximation import Nystroem
         from sklearn.pipeline import make_pipeline
