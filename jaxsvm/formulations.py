@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from jaxsvm.arrays import namespace
+from jaxsvm.failures import stand_in
 from jaxsvm.pytree import PyTree
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution
@@ -22,6 +23,12 @@ class Formulation(PyTree):
 
     def checked(self, checks: Checks) -> Self:
         """A copy with its parameters checked and made plain numbers."""
+        own = Checks()
+        checked = self._check(own)
+        checks.valid &= own.valid
+        return stand_in(checked, own.valid)
+
+    def _check(self, checks: Checks) -> Self:
         raise NotImplementedError
 
     def qp(self, y: Any, weight: Any) -> QP:
@@ -76,7 +83,7 @@ class CSVC(Formulation):
     C: Any
     task = "svc"
 
-    def checked(self, checks: Checks) -> Self:
+    def _check(self, checks: Checks) -> Self:
         return self.replace(C=checks.number(self.C, "C", most=np.inf))
 
     def qp(self, y: Any, weight: Any) -> QP:
@@ -88,7 +95,7 @@ class NuSVC(Formulation):
     nu: Any
     task = "nu_svc"
 
-    def checked(self, checks: Checks) -> Self:
+    def _check(self, checks: Checks) -> Self:
         return self.replace(nu=checks.number(self.nu, "nu", most=1))
 
     def check_sizes(self, first: Any, second: Any, checks: Checks) -> None:
@@ -132,7 +139,7 @@ class SVR(Formulation):
     epsilon: Any
     task = "svr"
 
-    def checked(self, checks: Checks) -> Self:
+    def _check(self, checks: Checks) -> Self:
         epsilon = checks.number(self.epsilon, "epsilon", zero=True)
         return self.replace(C=checks.number(self.C, "C", most=np.inf), epsilon=epsilon)
 
@@ -146,7 +153,7 @@ class NuSVR(Formulation):
     nu: Any
     task = "nu_svr"
 
-    def checked(self, checks: Checks) -> Self:
+    def _check(self, checks: Checks) -> Self:
         return self.replace(C=checks.number(self.C, "C"), nu=checks.number(self.nu, "nu", most=1))
 
     def qp(self, y: Any, weight: Any) -> QP:
@@ -160,7 +167,7 @@ class OneClass(Formulation):
     nu: Any
     task = "one_class"
 
-    def checked(self, checks: Checks) -> Self:
+    def _check(self, checks: Checks) -> Self:
         return self.replace(nu=checks.number(self.nu, "nu", most=1))
 
     def qp(self, y: Any, weight: Any) -> QP:

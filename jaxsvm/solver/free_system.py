@@ -1,4 +1,4 @@
-"""The linear system of the free variables, which the derivative solves in float64.
+"""The linear system of the free variables, which is solved in float64.
 
     K_FF change + shift[group] = right,    the sum of change over each group = sums
 
@@ -7,10 +7,10 @@ or outnumber the kernel's dimension, so the solution is the one of least norm.
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,92 +18,168 @@ from jaxsvm import blocks
 from jaxsvm.arrays import marked_first, take
 from jaxsvm.kernels import Kernel, is_linear
 from jaxsvm.precision import in_float64
-from jaxsvm.sparse import SparseRows
+from jaxsvm.solver import cholesky
+from jaxsvm.sparse import Rows, SparseRows
 from jaxsvm.tiles import kernel_sums, origin_of, tile_shape, whole_gram
 
-_SIZES = (128, 384, 1280, 4096)  # of a block that is factorised; larger ones use no matrix
+# Each size of block is compiled. The tiled factorisation skips the unused part, so it needs fewer.
+_SVD_SIZES, _CHOLESKY_SIZES = (128, 384, 1280, 4096), (1200, 4096)
 _SVD_RANK = 1024
 _CG_STEPS, _CG_TOLERANCE = 5000, 1e-7
 _dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
+class _Groups(NamedTuple):
+    """For each group, a row that marks its free variables, and a row that averages over them."""
+
+    members: Array
+    mean: Array
+
+    @property
+    def used(self) -> Array:
+        return self.members.sum(0)
+
+    def centre(self, rows: Array) -> Array:
+        return (rows.T * self.used).T - _dot(self.members.T, _dot(self.mean, rows))
+
+
+# From the rows of a block and how many are used: mean @ K, and the inverse of the centred block.
+_Factored = tuple[Array, Callable[[Array], Array]]
+_Method = Callable[[Kernel, Rows, _Groups, Array], _Factored]
+_Block = tuple[int, _Method]
+
+
 def solve(
-    kernel: Kernel, X: Any, group: Array, free: Array, right: tuple[Array, Array], memory: float
+    kernel: Kernel, X: Rows, group: Array, free: Array, right: tuple[Array, Array], memory: float
 ) -> tuple[Array, Array]:
     """(change, shift). Where there is no unknown, the right-hand side passes through."""
-    function = functools.partial(_solve, memory=memory)
+    function = functools.partial(_solve, blocks=_blocks(kernel, X, free.size, memory))
     # Right-hand sides alone share one factorisation.
     return in_float64(function, lambda batched: not any(batched[:-1]))(
         kernel, X, group, free, right
     )
 
 
+def solve_quickly(
+    kernel: Kernel, X: Rows, group: Array, free: Array, right: tuple[Array, Array], memory: float
+) -> Array:
+    """The change alone, if at most `quick_size` variables are free. It needs x64 to be on."""
+    blocks: list[_Block] = [(min(quick_size(memory), free.size), _by_cholesky)]
+    return _solve(kernel, X, group, free, right, blocks)[0]
+
+
+def quick_size(memory: float) -> int:
+    return min(_CHOLESKY_SIZES[0], _largest_size(memory))
+
+
+def _largest_size(memory: float) -> int:
+    """The largest block of which four copies fit the budget, or a mebibyte."""
+    return math.isqrt(int(min(max(memory, 2**20), 2**40)) // 32)
+
+
 def _solve(
-    kernel: Kernel, X: Any, group: Array, free: Array, right: tuple[Array, Array], memory: float
+    kernel: Kernel,
+    X: Rows,
+    group: Array,
+    free: Array,
+    right: tuple[Array, Array],
+    blocks: list[_Block],
 ) -> tuple[Array, Array]:
     order, count = marked_first(free.ravel())
     values, sums = right[0].ravel().astype(float), right[1].astype(float)
+    used = jnp.arange(free.size) < count
+    members = used[None] & (take(group.ravel(), order)[None] == jnp.arange(len(sums))[:, None])
+    sizes = members.sum(1)
+    groups = _Groups(members.astype(float), members / jnp.maximum(sizes, 1)[:, None])
+    given = jnp.where(used, take(values, order), 0)
 
-    def on_first(size: int, method: Callable) -> tuple[Array, Array]:
-        chosen, used = order[:size], jnp.arange(size) < count
-        members = used[None] & (group.ravel()[chosen][None] == jnp.arange(len(sums))[:, None])
-        sizes = members.sum(1)
-        mean = members / jnp.maximum(sizes, 1)[:, None]
+    def on_first(size: int, method: _Method) -> tuple[Array, Array]:
+        own = _Groups(groups.members[:, :size], groups.mean[:, :size])
+        rows = take(X, jnp.where(used, order % len(X), order[0] % len(X))[:size])
+        mean_rows, inverse = method(kernel, rows.astype(float), own, count)
+        change = inverse(own.centre(given[:size] - _dot(sums, mean_rows)))
+        change = own.centre(change) + _dot(sums, own.mean)
+        return jnp.pad(change, (0, free.size - size)), _dot(mean_rows, change)
 
-        def centre(rows: Array) -> Array:
-            return (rows.T * used).T - _dot(members.T.astype(float), _dot(mean, rows))
-
-        product, inverse = method(kernel, take(X, chosen % len(X)).astype(float), centre, used)
-        change = _dot(sums, mean)
-        change += centre(inverse(centre(values[chosen] - product(change))))
-        shift = jnp.where(sizes > 0, _dot(mean, values[chosen] - product(change)), sums)
-        return values.at[chosen].set(jnp.where(used, change, values[chosen])), shift
-
-    low_rank = is_linear(kernel) and not isinstance(X, SparseRows)
-    method = _by_svd if low_rank and min(X.shape) <= _SVD_RANK else _by_cholesky
-    sizes = [size for size in _SIZES if size < free.size and 32 * size * size <= max(memory, 2**20)]
-    fits = free.size <= _SIZES[0] or (free.size <= _SIZES[-1] and 32 * free.size**2 <= memory)
-    branches = [functools.partial(on_first, size, method) for size in sizes]
-    last = method if fits or method is _by_svd else _by_conjugate_residuals
-    branches.append(functools.partial(on_first, free.size, last))
-    change, shift = lax.switch((count > jnp.array(sizes, int)).sum(), branches)
-    return change.reshape(free.shape).astype(right[0].dtype), shift.astype(right[1].dtype)
+    branches = [functools.partial(on_first, *block) for block in blocks]
+    index = sum((count > size).astype(int) for size, _ in blocks[:-1])
+    change, mean_scores = lax.switch(index, branches)
+    change = values.at[order].set(change, unique_indices=True)
+    change = jnp.where(free, change.reshape(free.shape), right[0])
+    shift = jnp.where(sizes > 0, _dot(groups.mean, given) - mean_scores, sums)
+    return change.astype(right[0].dtype), shift.astype(right[1].dtype)
 
 
-def _by_cholesky(
-    kernel: Kernel, X: Any, centre: Callable, used: Array
-) -> tuple[Callable, Callable]:
-    K = whole_gram(kernel, X, X)
-    centred = centre(centre(K).T)
-    count = jnp.maximum(used.sum(), 1)
-    rounding = 1e-15 * count * jnp.where(used, jnp.abs(jnp.diagonal(K)), 0).max()
-    ridge = jnp.maximum(1e-11 * jnp.abs(jnp.trace(centred)) / count, rounding) + 1e-200
-    factor = jax.scipy.linalg.cho_factor(centred + ridge * jnp.eye(len(K)), lower=True)
+def _blocks(kernel: Kernel, X: Rows, variables: int, memory: float) -> list[_Block]:
+    """Sizes of block, the last of which holds every variable, and the method for each."""
+    limit = _largest_size(memory)
+    if isinstance(kernel, Linear) and not isinstance(X, SparseRows) and min(X.shape) <= _SVD_RANK:
+        sizes = [size for size in _SVD_SIZES if size < min(variables, limit)]
+        return [(size, _by_svd) for size in (*sizes, variables)]
+    sizes = sorted({min(size, limit, variables) for size in _CHOLESKY_SIZES})
+    blocks: list[_Block] = [(size, _by_cholesky) for size in sizes]
+    return blocks if sizes[-1] == variables else [*blocks, (variables, _by_conjugate_residuals)]
+
+
+def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Factored:
+    n_tiles = -(-len(X) // cholesky.TILE)
+    tile = -(-len(X) // n_tiles)
+    size, used_tiles = n_tiles * tile, -(-count // tile)
+    members, mean = (jnp.pad(part, ((0, 0), (0, size - len(X)))) for part in groups)
+    used, padded = members.sum(0), take(X, jnp.arange(size))
+
+    def part(array: Array, j: Array) -> Array:
+        return lax.dynamic_slice_in_dim(array, j * tile, tile, -1, allow_negative_indices=False)
+
+    def add_column(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        block = whole_gram(kernel, padded, take(padded, j * tile + jnp.arange(tile)))
+        block *= used[:, None] * part(used, j)[None]
+        diagonal = jnp.diagonal(lax.dynamic_slice_in_dim(block, j * tile, tile))
+        columns = jnp.vstack([_dot(mean, block), diagonal[None]])
+        return (
+            lax.dynamic_update_index_in_dim(carry[0], block.reshape(n_tiles, tile, tile), j, 0),
+            lax.dynamic_update_slice_in_dim(carry[1], columns, j * tile, 1),
+        )
+
+    empty = jnp.zeros((n_tiles, n_tiles, tile, tile)), jnp.zeros((len(mean) + 1, size))
+    tiles, columns = lax.fori_loop(0 * count, used_tiles, add_column, empty)
+    mean_rows, diagonal = columns[:-1], columns[-1]
+    # The centred block is K - members.T @ half - half.T @ members.
+    half = mean_rows - _dot(_dot(mean_rows, mean.T), members) / 2
+    left, right = jnp.vstack([members, half]), jnp.vstack([half, members])
+    trace = (diagonal - (left * right).sum(0)).sum()
+    rounding = 1e-15 * count * jnp.abs(diagonal).max()
+    ridge = jnp.maximum(1e-11 * jnp.abs(trace) / jnp.maximum(count, 1), rounding) + 1e-200
+
+    def addend(i: Array, j: Array) -> Array:
+        centring = (part(left, i)[:, :, None] * part(right, j)[:, None]).sum(0)
+        return jnp.where(i == j, ridge, 0) * jnp.eye(tile) - centring
+
+    factor = cholesky.factorise(tiles, used_tiles, addend)
 
     def inverse(right: Array) -> Array:
         # The ridge alone would magnify the null space. Filter that out, before and after.
         def apply(turn: Array, vector: Array) -> Array:
-            solved = jax.scipy.linalg.cho_solve(factor, vector)
+            solved = cholesky.solve(factor, used_tiles, vector)
             return jnp.where(turn == 2, solved, vector - ridge * solved)
 
-        return lax.fori_loop(0, 4, apply, right)
+        return lax.fori_loop(0, 4, apply, jnp.pad(right, (0, size - len(X))))[: len(X)]
 
-    return functools.partial(_dot, K), inverse
+    return mean_rows[:, : len(X)], inverse
 
 
-def _by_svd(_: Kernel, X: Array, centre: Callable, used: Array) -> tuple[Callable, Callable]:
+def _by_svd(_: Kernel, X: Rows, groups: _Groups, count: Array) -> _Factored:
     """For the linear kernel. It avoids forming K, whose condition number is that of X squared."""
-    basis, singular = jnp.linalg.svd(centre(X), full_matrices=False)[:2]
-    rounding = 1e-14 * jnp.linalg.norm(X * used[:, None])
+    assert not isinstance(X, SparseRows)
+    basis, singular = jnp.linalg.svd(groups.centre(X), full_matrices=False)[:2]
+    rounding = 1e-14 * jnp.linalg.norm(X * groups.used[:, None])
     gain = jnp.where(singular > rounding, 1 / singular**2, 0)
-    return lambda c: _dot(X, _dot(c, X)), lambda right: _dot(basis, gain * _dot(right, basis))
+    return _dot(_dot(groups.mean, X), X.T), lambda right: _dot(basis, gain * _dot(right, basis))
 
 
-def _by_conjugate_residuals(
-    kernel: Kernel, X: Any, centre: Callable, used: Array
-) -> tuple[Callable, Callable]:
-    origin, count = origin_of(X), used.sum()
-    features, tile = blocks.features(kernel, X, origin), tile_shape(X, len(X), origin is None)
+def _by_conjugate_residuals(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Factored:
+    origin = origin_of(X)
+    features, tile = kernel.features(X, origin), tile_shape(X, len(X), origin is None)
 
     def product(c: Array) -> Array:
         return kernel_sums(kernel, X, features, origin, c, tile, (count, count))
@@ -112,7 +188,7 @@ def _by_conjugate_residuals(
         # Unlike that of conjugate gradients, this residual falls steadily even if K is singular.
         def step(carry: tuple) -> tuple:
             turn, c, residual, direction, image, last, first = carry
-            curved = centre(product(residual))
+            curved = groups.centre(product(residual))
             energy = _dot(residual, curved)
             ratio = jnp.where(turn == 0, 0, energy / last)
             direction, image = residual + ratio * direction, curved + ratio * image
@@ -137,4 +213,4 @@ def _by_conjugate_residuals(
         turns, c, *_ = lax.while_loop(unfinished, step, (0, zero, right, zero, zero, 1.0, 0.0))
         return jnp.where(turns < _CG_STEPS, c, jnp.nan)
 
-    return product, inverse
+    return product(groups.mean.T).T, inverse

@@ -10,42 +10,92 @@ from jax import Array, lax
 
 from jaxsvm.kernels import Kernel, is_linear
 from jaxsvm.precision import in_float64
-from jaxsvm.solver import cache, certify, planning, small, steps
-from jaxsvm.solver.qp import QP, feasible_point
-from jaxsvm.solver.result import Goal, Solution, entry_tolerance
+from jaxsvm.solver import active_set, cache, certify, free_system, planning, small, steps
+from jaxsvm.solver.active_set import ActiveSet
+from jaxsvm.solver.qp import QP, feasible_point, masked_sums, midpoint, offset_interval
+from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.solver.state import Phase, Problem, State
-from jaxsvm.split_rows import SplitRows
+from jaxsvm.sparse import Rows
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
 _NEWTON_SIZE = 1536  # one size must serve, since each would be compiled
 _TOLERABLE_ROUNDING = 0.01
+# Violations at which Newton steps try to confirm the active set. One or two usually suffice from
+# the first. Each failure sends the solver further, and the last aim needs no confirming.
+_AIMS = 1e-4, 1e-6, 1e-9
+_WEIGHT_ROUNDING = 2.0**-22  # of a bound or a total, which takes a few products in float32
 
 
 def solve(
-    kernel: Kernel, X: Any, qp: QP, goal: Goal, guess: Array | None, memory: float
-) -> Solution:
-    """Solve in float64, and return the solution in the precision of the QP."""
-    function = functools.partial(_solve, memory=memory)
+    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array | None, memory: float, exact: bool
+) -> tuple[Solution, ActiveSet]:
+    """Solve in float64, and return the solution in the precision of the QP.
+
+    The active set is found before that rounding. It can be trusted only if `exact` is asked for.
+    """
+    function = functools.partial(_solve, memory=memory, exact=exact)
     # Members of a batch take turns: waiting for the slowest costs more than vectorising saves.
     return in_float64(function, lambda _: False)(kernel, X, qp, goal, guess)
 
 
 def _solve(
-    kernel: Kernel, X: Any, qp: QP, goal: Goal, guess: Array | None, memory: float
-) -> Solution:
-    dtype, X = qp.target.dtype, X.astype(float) if isinstance(X, SplitRows) else X
+    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array | None, memory: float, exact: bool
+) -> tuple[Solution, ActiveSet]:
+    dtype = qp.target.dtype
     qp, goal, guess = jax.tree.map(lambda a: jnp.asarray(a, float), (qp, goal, guess))
     if dtype == jnp.float32:  # leave room for the rounding
         goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
-    start = feasible_point(qp, jnp.zeros_like(qp.target) if guess is None else guess)
+    start = jnp.zeros_like(qp.target) if guess is None else guess, jnp.asarray(guess is not None)
+    solution = (_solve_exactly if exact else _solve_from)(kernel, X, qp, goal, *start, memory)
+    coef = solution.coef
+    if dtype == jnp.float32:
+        solution = _without_slivers(qp, solution)
+    active = active_set.identify(qp, solution)
+    solution = _with_rounding_status(solution._replace(coef=coef), goal, dtype)
+    return jax.tree.map(lambda a: a.astype(dtype), (solution, active))
+
+
+def _solve_exactly(
+    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array, warm: Array, memory: float
+) -> Solution:
+    def aiming_at(violation: Array | float) -> Goal:
+        scale = jnp.maximum(jnp.abs(qp.target).max(), 1)  # rounding grows with the targets
+        return goal._replace(aim=jnp.minimum(goal.aim, violation * scale))
+
+    # These solvers work in float64, and their last digits cost less than compiling Newton steps.
+    if small.suits(kernel, len(X), len(guess), memory) or isinstance(kernel, Linear):
+        return _solve_from(kernel, X, qp, aiming_at(_AIMS[-1]), guess, warm, memory)
+
+    def solve_and_polish(carry: tuple[Array, Solution, Array]) -> tuple[Array, Solution, Array]:
+        turn, last, _ = carry
+        steps = last.info.steps
+        own = aiming_at(jnp.array(_AIMS)[turn])._replace(max_steps=goal.max_steps - steps)
+        new = _solve_from(kernel, X, qp, own, last.coef, warm | (turn > 0), memory)
+        new = new._replace(info=new.info.replace(steps=steps + new.info.steps))
+        new, exact = active_set.polish(kernel, X, qp, new, memory)
+        failed = new.info.code != 0
+        kept = jax.tree.map(functools.partial(jnp.where, failed & (turn > 0)), last, new)
+        crowded = qp.free(new.coef).sum() > free_system.quick_size(memory)  # no step can be taken
+        done = exact | failed | (turn == len(_AIMS) - 1)
+        return jnp.where(crowded, len(_AIMS) - 1, turn + 1), kept, done
+
+    shapes = _solve_from.eval_shape(kernel, X, qp, goal, guess, warm, memory)
+    blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)._replace(coef=guess)
+    first = jnp.int32(0), blank, jnp.asarray(False)
+    return lax.while_loop(lambda carry: ~carry[2], solve_and_polish, first)[1]
+
+
+@functools.partial(jax.jit, static_argnames="memory")  # a derivative then reuses the fit's trace
+def _solve_from(
+    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array, warm: Array, memory: float
+) -> Solution:
+    start = feasible_point(qp, guess)
     if small.suits(kernel, len(X), len(start), memory):
-        solution = _solve_small(kernel, X, qp, goal, start)
-    elif is_linear(kernel):
-        solution = steps.linear_at_once(X, qp, goal)
-    else:
-        solution = _solve_large(kernel, X, qp, goal, start, guess is not None, memory)
-    return _rounded(solution, goal, dtype)
+        return _solve_small(kernel, X, qp, goal, start)
+    if isinstance(kernel, Linear):
+        return steps.linear_at_once(X, qp, goal)
+    return _solve_large(kernel, X, qp, goal, start, warm, memory)
 
 
 def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> Solution:
@@ -60,7 +110,7 @@ def _solve_small(kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array) -> So
 
 
 def _solve_large(
-    kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array, warm: bool, memory: float
+    kernel: Kernel, X: Any, qp: QP, goal: Goal, start: Array, warm: Array, memory: float
 ) -> Solution:
     rows, origin = len(X), origin_of(X)
     geometry = steps.geometry_of(kernel, X, origin, jnp.int32(rows))
@@ -96,8 +146,24 @@ def _skip_to_interior(_: Problem, state: State) -> State:
     return state.update(phase=Phase.INTERIOR.value)
 
 
-def _rounded(solution: Solution, goal: Goal, dtype: Any) -> Solution:
-    """The solution in `dtype`, whose status allows for what the rounding does to it."""
+def _without_slivers(qp: QP, solution: Solution) -> Solution:
+    """Put on their bounds the variables that only float32 weights or totals keep off them.
+
+    Otherwise the offset would jump from the middle of its interval to one end.
+    """
+    coef = solution.coef
+    bound = jnp.where(coef - qp.lower < qp.upper - coef, qp.lower, qp.upper)
+    distance, size = masked_sums(qp.members, jnp.abs(coef - bound), jnp.abs(coef))
+    sliver = distance <= _WEIGHT_ROUNDING * size
+    coef = jnp.where(qp.spread(sliver), bound, coef)
+    middle = midpoint(*offset_interval(qp, coef, qp.target - solution.scores[None]))
+    offset = jnp.where(sliver, middle, solution.offset)
+    safe_offset = solution.safe_offset + (offset - solution.offset)
+    return solution._replace(coef=coef, offset=offset, safe_offset=safe_offset)
+
+
+def _with_rounding_status(solution: Solution, goal: Goal, dtype: Any) -> Solution:
+    """Let the status allow for what rounding to `dtype` will do to the solution."""
     info, unit = solution.info, goal.unit(solution.offset)
     if dtype == jnp.float32:
         error = 2.0**-24 * (solution.fragility + jnp.abs(solution.offset).max()) / unit
@@ -108,4 +174,4 @@ def _rounded(solution: Solution, goal: Goal, dtype: Any) -> Solution:
         )
         code = jnp.where(ruined, Status.NEEDS_FLOAT64.value, code)
         info = info.replace(code=jnp.where(info.code == 0, code, info.code))
-    return jax.tree.map(lambda a: a.astype(dtype), solution._replace(info=info))
+    return solution._replace(info=info)
