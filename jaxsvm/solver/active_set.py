@@ -21,7 +21,7 @@ from jaxsvm.sparse import Rows
 from jaxsvm.tiles import kernel_sums, origin_of
 
 # A violation counts as none below this part of the scores' range, or their rounding error.
-_EXACT, _ROUNDING = 1e-9, 1e-14
+_EXACT, _ROUNDING = 1e-9, 1e-13
 _FEASIBLE = 1e-12  # the error in a group's sum, relative to the coefficients
 _STEPS = 8  # after as many, more work by the solver is the quicker way
 _NEAR = 0.02  # scores this close to the margin are recomputed, since float32 may have made them
@@ -38,18 +38,18 @@ class ActiveSet(NamedTuple):
     anchors: Array
 
 
-def identify(qp: QP, solution: Solution) -> ActiveSet:
+def identify(qp: QP, solution: Solution, slack: Array) -> ActiveSet:
     """The active set of an exact solution.
 
     If rows repeat, or outnumber the kernel's dimension, the optimum is not unique, and a variable
-    at its bound in this one may be free in another. So all that lie on the margin count as free:
-    wherever the derivative exists, they stay on it.
+    at its bound in this one may be free in another. So all within `slack` of the margin count
+    as free: wherever the derivative exists, they stay on it.
     """
     coef, residual = solution.coef, qp.target - solution.scores[None]
     excess = residual - qp.spread(solution.offset)
-    accuracy = jnp.maximum(_resolution(qp, solution.scores), 2 * solution.info.kkt_violation)
+    accuracy = _resolution(qp, solution.scores, 0) + 2 * solution.info.kkt_violation
     movable = qp.lower < qp.upper
-    free = qp.free(coef) | (movable & (jnp.abs(excess) <= accuracy))
+    free = qp.free(coef) | (movable & (jnp.abs(excess) <= accuracy + slack))
     # A variable with no room, such as one of zero weight, follows the bound that it presses on.
     at_upper = jnp.where(movable, coef >= qp.upper, excess > 0)
     return ActiveSet(
@@ -74,7 +74,7 @@ def polish(
     kernel: Kernel, X: Rows, qp: QP, solution: Solution, memory: float
 ) -> tuple[Solution, Array]:
     """The exact optimum and True, or else `solution` as it is and False."""
-    resolution = _resolution(qp, solution.scores)
+    resolution = _resolution(qp, solution.scores, _EXACT)
     first_residual = qp.target - solution.scores[None]
     near = jnp.abs(first_residual - qp.spread(solution.offset)) < _NEAR
     near = (near | qp.free(solution.coef)).any(0)
@@ -145,15 +145,15 @@ def product(kernel: Kernel, X: Rows, rows: Array, columns: Array, c: Array) -> A
     return jnp.zeros_like(c).at[row_order].set(sums, unique_indices=True)
 
 
-def _resolution(qp: QP, scores: Array) -> Array:
-    """The difference below which two residuals count as equal."""
+def _resolution(qp: QP, scores: Array, part: float) -> Array:
+    """The rounding error of a residual, plus a `part` of the scores' range."""
     takes_part = (qp.lower < qp.upper).any(0)
     high, low = (
         scores.max(initial=-jnp.inf, where=takes_part),
         scores.min(initial=jnp.inf, where=takes_part),
     )
     size = jnp.abs(qp.target).max() + jnp.maximum(high, -low)
-    return jnp.maximum(_EXACT * (high - low) + _ROUNDING * size, 0)
+    return jnp.maximum(part * (high - low) + _ROUNDING * size, 0)
 
 
 def _anchors(qp: QP, coef: Array, residual: Array) -> Array:

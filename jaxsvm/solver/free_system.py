@@ -146,10 +146,12 @@ def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Fac
     mean_rows, diagonal = columns[:-1], columns[-1]
     # The centred block is K - members.T @ half - half.T @ members.
     half = mean_rows - _dot(_dot(mean_rows, mean.T), members) / 2
+    trace, largest = (diagonal - 2 * (members * half).sum(0)).sum(), jnp.abs(diagonal).max()
+    ridge = jnp.maximum(1e-11 * jnp.abs(trace) / jnp.maximum(count, 1), 1e-15 * count * largest)
+    ridge += 1e-200
+    # Centring leaves each group's sum with no curvature, which its rounding could make negative.
+    half -= largest * mean / 2
     left, right = jnp.vstack([members, half]), jnp.vstack([half, members])
-    trace = (diagonal - (left * right).sum(0)).sum()
-    rounding = 1e-15 * count * jnp.abs(diagonal).max()
-    ridge = jnp.maximum(1e-11 * jnp.abs(trace) / jnp.maximum(count, 1), rounding) + 1e-200
 
     def addend(i: Array, j: Array) -> Array:
         centring = (part(left, i)[:, :, None] * part(right, j)[:, None]).sum(0)

@@ -24,6 +24,7 @@ _TOLERABLE_ROUNDING = 0.01
 # Violations at which Newton steps try to confirm the active set. One or two usually suffice from
 # the first. Each failure sends the solver further, and the last aim needs no confirming.
 _AIMS = 1e-4, 1e-6, 1e-9
+_WIDENING = 20  # times the last aim, so that the solver resolves it
 _WEIGHT_ROUNDING = 2.0**-22  # of a bound or a total, which takes a few products in float32
 
 
@@ -47,30 +48,51 @@ def _solve(
     if dtype == jnp.float32:  # leave room for the rounding
         goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
     start = jnp.zeros_like(qp.target) if guess is None else guess, jnp.asarray(guess is not None)
-    solution = (_solve_exactly if exact else _solve_from)(kernel, X, qp, goal, *start, memory)
+    if exact:
+        qp, aims, widening = _exact_problem(qp, goal)
+        solution = _solve_exactly(kernel, X, qp, goal, aims, *start, memory)
+    else:
+        solution, widening = _solve_from(kernel, X, qp, goal, *start, memory), jnp.zeros(())
     coef = solution.coef
     if dtype == jnp.float32:
         solution = _without_slivers(qp, solution)
-    active = active_set.identify(qp, solution)
+    # A row midway between edges that were tied is held by both. One on an edge is twice as far.
+    active = active_set.identify(qp, solution, slack=1.5 * widening)
     solution = _with_rounding_status(solution._replace(coef=coef), goal, dtype)
     return jax.tree.map(lambda a: a.astype(dtype), (solution, active))
 
 
-def _solve_exactly(
-    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array, warm: Array, memory: float
-) -> Solution:
-    def aiming_at(violation: Array | float) -> Goal:
-        scale = jnp.maximum(jnp.abs(qp.target).max(), 1)  # rounding grows with the targets
-        return goal._replace(aim=jnp.minimum(goal.aim, violation * scale))
+def _exact_problem(qp: QP, goal: Goal) -> tuple[QP, Array, Array]:
+    """The QP to solve, the aim of each round, and by how much a regression's tube was widened."""
+    scale = jnp.maximum(jnp.abs(qp.target).max(), 1)  # rounding grows with the targets
+    aims = jnp.minimum(jnp.array(_AIMS) * scale, goal.aim)
+    if len(qp.target) == 1 or len(qp.total) > 1:
+        return qp, aims, jnp.zeros(())
+    # Copies of a row whose targets differ by 2 epsilon can lie on both edges, but cannot stay on
+    # both when epsilon changes. A slightly wider tube keeps the edge that holds them.
+    widening = jnp.minimum(_WIDENING * _AIMS[-1] * scale, goal.tol / 50)  # within the allowance
+    target = qp.target + widening * jnp.array([[-1], [1]])
+    return qp._replace(target=target), aims.at[-1].set(widening / _WIDENING), widening
 
+
+def _solve_exactly(
+    kernel: Kernel,
+    X: Rows,
+    qp: QP,
+    goal: Goal,
+    aims: Array,
+    guess: Array,
+    warm: Array,
+    memory: float,
+) -> Solution:
     # These solvers work in float64, and their last digits cost less than compiling Newton steps.
     if small.suits(kernel, len(X), len(guess), memory) or isinstance(kernel, Linear):
-        return _solve_from(kernel, X, qp, aiming_at(_AIMS[-1]), guess, warm, memory)
+        return _solve_from(kernel, X, qp, goal._replace(aim=aims[-1]), guess, warm, memory)
 
     def solve_and_polish(carry: tuple[Array, Solution, Array]) -> tuple[Array, Solution, Array]:
         turn, last, _ = carry
         steps = last.info.steps
-        own = aiming_at(jnp.array(_AIMS)[turn])._replace(max_steps=goal.max_steps - steps)
+        own = goal._replace(aim=aims[turn], max_steps=goal.max_steps - steps)
         new = _solve_from(kernel, X, qp, own, last.coef, warm | (turn > 0), memory)
         new = new._replace(info=new.info.replace(steps=steps + new.info.steps))
         new, exact = active_set.polish(kernel, X, qp, new, memory)

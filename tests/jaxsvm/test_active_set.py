@@ -15,11 +15,11 @@ from tests.problems import LARGE, SMALL, TASKS, clouds, fit
 POINT = np.array([0.3, 1.2, -0.4])
 
 
-def repeated_rows(task, seed):
+def repeated_rows(task, seed, rows=SMALL):
     """Rows from the corners of a cube, and targets that repeat too."""
     rng = np.random.default_rng(seed)
-    X = rng.integers(0, 2, (SMALL, 3)) * 1.0
-    y = X[:, 0] + X[:, 1] + rng.normal(size=SMALL)
+    X = rng.integers(0, 2, (rows, 3)) * 1.0
+    y = X[:, 0] + X[:, 1] + rng.normal(size=rows)
     return X, np.round(y) if task.endswith("svr") else np.where(y > 0.9, 1.0, -1.0)
 
 
@@ -51,6 +51,35 @@ def test_repeated_rows_have_the_derivative_on_which_both_sides_agree(task, x64):
             assert score(1.0, X, y)[1] == pytest.approx(right, rel=1e-3, abs=1e-3), seed
             checked += 1
     assert checked >= 10
+
+
+def test_copies_of_a_row_on_both_edges_of_the_tube(x64):
+    @jax.jit
+    @jax.value_and_grad
+    def score(epsilon, X, y):
+        return jaxsvm.decision_function(jaxsvm.fit_svr(RBF(0.5), X, y, 2**-6, epsilon), POINT)
+
+    checked = 0
+    for seed in range(40):
+        X, y = repeated_rows("svr", seed)
+        left, right = slopes(lambda epsilon, X=X, y=y: score(epsilon, X, y)[0], 0.5, 1e-5)
+        if abs(left - right) < 1e-3:
+            assert score(0.5, X, y)[1] == pytest.approx(right, abs=1e-3), seed
+            checked += 1
+    assert checked >= 10
+
+
+def test_hundreds_of_copies_on_the_margin(x64):
+    @jax.jit
+    @jax.value_and_grad
+    def score(gamma, X, y):
+        return jaxsvm.decision_function(jaxsvm.fit_svc(RBF(gamma), X, y), POINT)
+
+    for seed in range(12):
+        X, y = repeated_rows("svc", seed, LARGE)
+        X[:, 2] = 0
+        sides = slopes(lambda gamma, X=X, y=y: score(gamma, X, y)[0], 0.1, 1e-5)
+        assert_allclose(sides, score(0.1, X, y)[1], rtol=1e-2, atol=1e-3)
 
 
 def test_influence_with_repeated_rows():
