@@ -141,7 +141,9 @@ def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Fac
             lax.dynamic_update_slice_in_dim(carry[1], columns, j * tile, 1),
         )
 
-    empty = jnp.zeros((n_tiles, n_tiles, tile, tile)), jnp.zeros((len(mean) + 1, size))
+    # XLA would fill a constant at the very start, and could not then reuse the solver's memory.
+    zero = 0.0 * count.astype(float)
+    empty = jnp.full((n_tiles, n_tiles, tile, tile), zero), jnp.zeros((len(mean) + 1, size))
     tiles, columns = lax.fori_loop(0 * count, used_tiles, add_column, empty)
     mean_rows, diagonal = columns[:-1], columns[-1]
     # The centred block is K - members.T @ half - half.T @ members.
