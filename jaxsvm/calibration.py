@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm import fitting
+from jaxsvm import failures, fitting
 from jaxsvm.arrays import is_traced, namespace, to_ambient
 from jaxsvm.folds import checked_seed, deal, draw_lots
 from jaxsvm.formulations import Formulation
@@ -169,8 +169,7 @@ def _traced(
     y, weight, fold = to_ambient((training.y, training.weight, fold))
 
     def score(model: Model) -> Array:
-        scores = binary_scores(model, training.X).reshape(len(y), split.n_problems)
-        return jnp.where(jnp.isnan(scores), 0, scores)  # a failure shows in the intercept
+        return binary_scores(model, training.X).reshape(len(y), split.n_problems)
 
     def add_fold(scores: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
         part = training.replace(weight=item[1], checks=Checks())
@@ -179,21 +178,25 @@ def _traced(
         return jnp.where((fold == item[0])[:, None], score(fold_model), scores), failure
 
     folds = jnp.arange(_FOLDS), to_ambient(_fold_weights(training, fold))
-    scores, failures = lax.scan(add_fold, jnp.zeros((len(y), split.n_problems)), folds)
-    held_out, training_scores = _own_scores(split, scores, y), _own_scores(split, score(model), y)
+    scores, codes = lax.scan(add_fold, jnp.zeros((len(y), split.n_problems)), folds)
+    inputs = scores, score(model), weight, y
+    failed = jnp.isnan(model.intercept).any() | (codes > 0).any()
+    scores, final, weight, y = failures.shield(inputs, failed)
+    held_out, training_scores = _own_scores(split, scores, y), _own_scores(split, final, y)
     calibration = _compiled_sigmoids(held_out, training_scores, y, weight, split.strategy)
     if split.strategy:
         calibration = sharpen(
             calibration, scores[sample], y[sample], weight[sample], split.strategy
         )
-    return calibration, failures.max(0)
+    return failures.spoil(calibration, inputs, failed), codes.max(0)
 
 
 def _with_failure(model: Any, failure: Array) -> Model:
     """Let a fold's failure show as the model's own would: in `info`, and as NaN."""
     news = (failure > 0) & ~jnp.isnan(model.intercept)
     info = model.info.replace(code=jnp.where(news, failure, model.info.code))
-    return model.replace(info=info, intercept=model.intercept * jnp.where(news, jnp.nan, 1))
+    intercept = failures.spoil(model.intercept, model.intercept, news)
+    return model.replace(info=info, intercept=intercept)
 
 
 def _own_scores(split: Split, scores: Any, y: Any) -> Any:

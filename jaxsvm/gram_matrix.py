@@ -5,9 +5,10 @@ import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm import blocks, devices
+from jaxsvm import blocks, devices, failures
 from jaxsvm.arrays import bucket, pad_rows, to_ambient, under_transform
 from jaxsvm.distances import Method, Tolerance
 from jaxsvm.kernels import Kernel, Precomputed
@@ -48,7 +49,8 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
     if traced:
         kernel, X, Z = to_ambient((kernel, *(blocks.for_transform(kernel, A) for A in (X, Z))))
-        return checks.unless_invalid(whole_gram(kernel, X, Z, ENTRY_ERROR))
+        function = functools.partial(whole_gram, tolerance=ENTRY_ERROR)
+        return failures.contained(function, jnp.logical_not(checks.valid), kernel, X, Z)
     with devices.placed(entries, features):
         return _in_tiles(kernel, X, Z, symmetric)
 

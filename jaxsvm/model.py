@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.arrays import is_traced, namespace
+from jaxsvm.failures import by_problem
 from jaxsvm.kernels import Kernel, Precomputed, is_linear
 from jaxsvm.labels import Labels
 from jaxsvm.pytree import PyTree, static
@@ -110,27 +111,13 @@ class Model(PyTree):
 
     @property
     def weights(self) -> Any:
-        """The normal of the hyperplane, or one row for each binary problem. Linear kernel only.
-
-        Σ dual_coef x can cancel badly, so the solver's own sum stands in for it, as long as the
-        two agree to within rounding: a model whose coefficients were changed still scores right.
-        """
+        """The normal of the hyperplane, or one row for each binary problem. Linear kernel only."""
         if not is_linear(self.kernel):
             name = type(self.kernel).__name__
             raise AttributeError(f"Only a Linear kernel has weights, and this model's is {name}.")
-        X, coef = self.support_vectors, self.dual_coef
-        X = X.to_scipy() if isinstance(X, SparseRows) and not is_traced(X, coef) else X
-        summed = combine(self, X, coef)
-        if self.exact_weights is None:
-            return summed
-        xp = namespace(summed, self.exact_weights)
-        sizes = combine(self, _absolute(X), abs(coef))
-        correction = self.exact_weights - summed
-        agree = abs(correction) <= 64 * xp.finfo(coef.dtype).eps * sizes
-        if xp is np:
-            return np.where(agree, self.exact_weights, summed)
-        value = lax.stop_gradient(jnp.where(agree, self.exact_weights, summed))
-        return value + (summed - lax.stop_gradient(summed))
+        if is_traced(self.intercept):
+            return by_problem(lambda model: normals(model).T, self).T
+        return normals(self)
 
     @functools.cached_property
     def prepared(self) -> dict[str, Any]:
@@ -148,6 +135,27 @@ def support_vectors_of(kernel: Kernel, X: Any, rows: np.ndarray) -> Any:
     if is_scipy(X):
         return SparseRows.from_scipy(X[rows])
     return X if is_traced(X) and len(rows) == len(X) else X[rows]
+
+
+def normals(model: Model) -> Any:
+    """A linear model's weights.
+
+    Σ dual_coef x can cancel badly, so the solver's own sum stands in for it, as long as the two
+    agree to within rounding: a model whose coefficients were changed still scores right.
+    """
+    X, coef = model.support_vectors, model.dual_coef
+    X = X.to_scipy() if isinstance(X, SparseRows) and not is_traced(X, coef) else X
+    summed = combine(model, X, coef)
+    if model.exact_weights is None:
+        return summed
+    xp = namespace(summed, model.exact_weights)
+    sizes = combine(model, _absolute(X), abs(coef))
+    correction = model.exact_weights - summed
+    agree = abs(correction) <= 64 * xp.finfo(coef.dtype).eps * sizes
+    if xp is np:
+        return np.where(agree, model.exact_weights, summed)
+    value = lax.stop_gradient(jnp.where(agree, model.exact_weights, summed))
+    return value + (summed - lax.stop_gradient(summed))
 
 
 def combine(model: Model, rows: Any, coef: Any) -> Any:

@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxsvm import batches, blocks, numpy_scores, sparse, voting
+from jaxsvm import batches, blocks, failures, numpy_scores, sparse, voting
 from jaxsvm.arrays import ambient_float, is_traced, take, to_ambient, under_transform
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Precomputed, is_linear
 from jaxsvm.labels import survives, traced_array, unused_integer
-from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, normals
 from jaxsvm.tiles import map_tiles, origin_of
 from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
 
@@ -169,26 +169,29 @@ def _evaluate(
     checks = Checks()
     checks.kernel(model.kernel, model.n_features)
     X, Z = (blocks.for_transform(model.kernel, rows) for rows in (X, Z))
-    given = to_ambient((model.replace(support_vectors=Z, info=None), X))
-    return checks.unless_invalid(_traced_results(*given, finish))
+    model, X = to_ambient((model.replace(support_vectors=Z, info=None), X))
+    return _traced_results(model, X, checks.valid, finish)
 
 
 @functools.partial(jax.jit, static_argnames="finish")
-def _traced_results(model: Model, X: Any, finish: Callable | None) -> Array:
+def _traced_results(model: Model, X: Any, valid: Any, finish: Callable | None) -> Array:
+    model = model.replace(intercept=jnp.where(valid, model.intercept, jnp.nan))
     if finish is None:
-        return _traced_scores(model, X)
-    return map_tiles(
-        lambda rows: finish(_traced_scores(model, rows), model.calibration, model.multiclass),
-        X,
-        _rows_at_a_time(model),
-    )
+        return failures.by_problem(_traced_scores, model, X)
+
+    def of_rows(rows: Any) -> Array:
+        scores = failures.by_problem(_traced_scores, model, rows)
+        failed = jnp.isnan(model.intercept).any()
+        return failures.contained(finish, failed, scores, model.calibration, model.multiclass)
+
+    return map_tiles(of_rows, X, _rows_at_a_time(model))
 
 
 def _traced_scores(model: Model, X: Any) -> Array:
     if len(X) == 0 or len(model.dual_coef) == 0:
         return jnp.broadcast_to(model.intercept, (len(X), *model.intercept.shape))
     if is_linear(model.kernel):
-        weights = model.weights
+        weights = normals(model)
         if weights.ndim == 2 and isinstance(X, sparse.SparseRows):
             return lax.map(functools.partial(sparse.matvec, X), weights).T + model.intercept[None]
         return sparse.matvec(X, weights.T) + model.intercept[None]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsvm import sparse
 from jaxsvm.arrays import is_traced, namespace
+from jaxsvm.failures import stand_in
 from jaxsvm.kernels import Kernel, Lookup, Precomputed
 from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
@@ -123,8 +124,9 @@ def prepare(
     if is_scipy(X) and (X.nnz >= _DENSE_ENOUGH * rows * width or rows * width <= 1 << 20):
         X = X.toarray()
     squares, weight = map_rows(checks.finite_rows, X), checks.weights(sample_weight, rows)
+    finite, weight = stand_in((X, weight), checks.valid)
 
-    kernel = as_kernel(kernel).map_parts(lambda part: _resolve_gamma(part, X, weight, squares))
+    kernel = as_kernel(kernel).map_parts(lambda part: _resolve_gamma(part, finite, weight, squares))
     checks.kernel(kernel, width)
     if isinstance(kernel, Precomputed):
         _check_gram(X)
@@ -236,7 +238,7 @@ def _weigh_classes(
             raise ValueError(f"class_weight names {unknown}, but the classes are {list(classes)}.")
         given = (class_weight.get(label, 1.0) for label in classes)
         factors = [checks.number(value, "class_weight", zero=True) for value in given]
-        weight = weight * xp.asarray(factors)[y]
+        weight = weight * xp.asarray(stand_in(factors, checks.valid))[y]
     elif isinstance(class_weight, str) and class_weight == "balanced":
         totals = xp.bincount(y, weight, **length)
         weight = weight * (totals.sum() / (totals > 0).sum() / xp.where(totals > 0, totals, 1))[y]

@@ -33,12 +33,6 @@ class Checks:
                 found = f", but {name}[{row}] is {values[row]}"
             raise ValueError(f"{name} {rule}{found}.")
 
-    def unless_invalid(self, values: Any) -> Any:
-        """The values, which are NaN, and so are their derivatives, if a traced check failed."""
-        if self.valid is True:
-            return values
-        return values * jnp.where(self.valid, 1, np.nan).astype(values.dtype)
-
     def number(
         self, value: Any, name: str, *, zero: bool = False, most: float | None = None
     ) -> Any:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.arrays import largest, marked_first, row_sums, take
+from jaxsvm.blocks import features
 from jaxsvm.kernels import Kernel
 from jaxsvm.solver import free_system
 from jaxsvm.solver.qp import QP, offsets, violations
@@ -137,9 +138,9 @@ def product(kernel: Kernel, X: Rows, rows: Array, columns: Array, c: Array) -> A
     origin = origin_of(X)
     tile = min(len(c), 128), min(len(c), 512)
     if len(c) <= tile[0]:
-        return kernel_sums(kernel, X, kernel.features(X, origin), origin, c, tile)
+        return kernel_sums(kernel, X, features(kernel, X, origin), origin, c, tile)
     (row_order, n_rows), (column_order, n_columns) = marked_first(rows), marked_first(columns)
-    right = kernel.features(take(X, column_order), origin)
+    right = features(kernel, take(X, column_order), origin)
     counts = n_rows, n_columns
     sums = kernel_sums(kernel, take(X, row_order), right, origin, c[column_order], tile, counts)
     return jnp.zeros_like(c).at[row_order].set(sums, unique_indices=True)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm import blocks
 from jaxsvm.arrays import marked_first, take
+from jaxsvm.blocks import features
 from jaxsvm.kernels import Kernel, is_linear
 from jaxsvm.precision import in_float64
 from jaxsvm.solver import cholesky
@@ -113,7 +113,7 @@ def _solve(
 def _blocks(kernel: Kernel, X: Rows, variables: int, memory: float) -> list[_Block]:
     """Sizes of block, the last of which holds every variable, and the method for each."""
     limit = _largest_size(memory)
-    if isinstance(kernel, Linear) and not isinstance(X, SparseRows) and min(X.shape) <= _SVD_RANK:
+    if is_linear(kernel) and not isinstance(X, SparseRows) and min(X.shape) <= _SVD_RANK:
         sizes = [size for size in _SVD_SIZES if size < min(variables, limit)]
         return [(size, _by_svd) for size in (*sizes, variables)]
     sizes = sorted({min(size, limit, variables) for size in _CHOLESKY_SIZES})
@@ -183,10 +183,10 @@ def _by_svd(_: Kernel, X: Rows, groups: _Groups, count: Array) -> _Factored:
 
 def _by_conjugate_residuals(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Factored:
     origin = origin_of(X)
-    features, tile = kernel.features(X, origin), tile_shape(X, len(X), origin is None)
+    columns, tile = features(kernel, X, origin), tile_shape(X, len(X), origin is None)
 
     def product(c: Array) -> Array:
-        return kernel_sums(kernel, X, features, origin, c, tile, (count, count))
+        return kernel_sums(kernel, X, columns, origin, c, tile, (count, count))
 
     def inverse(right: Array) -> Array:
         # Unlike that of conjugate gradients, this residual falls steadily even if K is singular.

@@ -13,9 +13,10 @@ from jaxsvm.precision import in_float64
 from jaxsvm.solver import active_set, cache, certify, free_system, planning, small, steps
 from jaxsvm.solver.active_set import ActiveSet
 from jaxsvm.solver.qp import QP, feasible_point, masked_sums, midpoint, offset_interval
-from jaxsvm.solver.result import Goal, Solution
+from jaxsvm.solver.result import Goal, Solution, entry_tolerance
 from jaxsvm.solver.state import Phase, Problem, State
 from jaxsvm.sparse import Rows
+from jaxsvm.split_rows import AnyRows, SplitRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
 
@@ -29,7 +30,7 @@ _WEIGHT_ROUNDING = 2.0**-22  # of a bound or a total, which takes a few products
 
 
 def solve(
-    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array | None, memory: float, exact: bool
+    kernel: Kernel, X: AnyRows, qp: QP, goal: Goal, guess: Array | None, memory: float, exact: bool
 ) -> tuple[Solution, ActiveSet]:
     """Solve in float64, and return the solution in the precision of the QP.
 
@@ -41,9 +42,9 @@ def solve(
 
 
 def _solve(
-    kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array | None, memory: float, exact: bool
+    kernel: Kernel, X: AnyRows, qp: QP, goal: Goal, guess: Array | None, memory: float, exact: bool
 ) -> tuple[Solution, ActiveSet]:
-    dtype = qp.target.dtype
+    dtype, X = qp.target.dtype, X.astype(float) if isinstance(X, SplitRows) else X
     qp, goal, guess = jax.tree.map(lambda a: jnp.asarray(a, float), (qp, goal, guess))
     if dtype == jnp.float32:  # leave room for the rounding
         goal = goal._replace(tol=0.8 * goal.tol, aim=0.8 * goal.aim)
@@ -86,7 +87,7 @@ def _solve_exactly(
     memory: float,
 ) -> Solution:
     # These solvers work in float64, and their last digits cost less than compiling Newton steps.
-    if small.suits(kernel, len(X), len(guess), memory) or isinstance(kernel, Linear):
+    if small.suits(kernel, len(X), len(guess), memory) or is_linear(kernel):
         return _solve_from(kernel, X, qp, goal._replace(aim=aims[-1]), guess, warm, memory)
 
     def solve_and_polish(carry: tuple[Array, Solution, Array]) -> tuple[Array, Solution, Array]:
@@ -115,7 +116,7 @@ def _solve_from(
     start = feasible_point(qp, guess)
     if small.suits(kernel, len(X), len(start), memory):
         return _solve_small(kernel, X, qp, goal, start)
-    if isinstance(kernel, Linear):
+    if is_linear(kernel):
         return steps.linear_at_once(X, qp, goal)
     return _solve_large(kernel, X, qp, goal, start, warm, memory)
 
