@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 from jaxsvm.files.cells import is_word, listing, looks_numeric
@@ -63,28 +64,44 @@ def _first_row_is_header(records: Records, label: int | None, options: ReadOptio
         return False
 
     # Numbers can be names too: wavelengths, years, or a data frame's default 0, 1, 2, ...
-    if _counts_columns(cells, below):
+    if _numbers_columns(cells, below, label_recurs):
         return None
+    # The label may have a name of its own, which pandas.concat makes 0 by default.
+    if label is not None and (label_is_name or cells[label] == "0"):
+        beneath = [row[:label] + row[label + 1 :] for row in below]
+        if _numbers_columns(list(features.values()), beneath, not label_is_name):
+            return None
     if label_recurs:
         return False
-    if label_is_name and label is not None:
+    if label is not None:
         others = Counter(cell for row in below for cell in row[label : label + 1] if cell)
         # A file to predict may well have one row of some class.
         is_only_rarity = not layout and min(others.values(), default=0) >= 5
-        if is_only_rarity or (others and all(map(looks_numeric, others))):
-            return None
-        if _counts_columns(list(features.values()), below):
+        if is_only_rarity or (label_is_name and others and all(map(looks_numeric, others))):
             return None
     apart = (_stands_apart(cell, column, below) for column, cell in features.items())
     return None if len(set(features.values())) == len(features) > 1 and all(apart) else False
 
 
-def _counts_columns(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether the row is 0, 1, 2, ... or 1, 2, 3, ... and too long or out of place for chance."""
-    counting = [str(number) for number in range(len(cells) + 1)]
-    if cells == counting[:-1]:
-        return len(cells) > 2 or any(map(_has_decimal_mark, below[0]))
-    return cells == counting[1:] and len(cells) > 4
+def _numbers_columns(cells: list[str], below: list[list[str]], label_recurs: bool) -> bool:
+    """Whether the cells count up, as 0, 1, 2 or 2019, 2020, 2021 do, too well for chance."""
+    if not _counts_up(cells) or (len(below[0]) > 2 and all(map(_counts_up, below))):
+        return False
+    if cells[:2] != ["0", "1"]:
+        return len(cells) > (2 if int(cells[0]) >= 100 else 4)
+    if len(cells) > 2:
+        return True
+    # 0, 1 is also an ordinary row of small whole numbers.
+    values = {cell for row in below for cell in row}
+    return any(map(_has_decimal_mark, values)) or not (label_recurs or values <= {"0", "1"})
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """Whether the cells are whole numbers that rise in equal steps."""
+    if not all(map(str.isdecimal, cells)):
+        return False
+    steps = {b - a for a, b in pairwise(map(int, cells))}
+    return len(steps) == 1 and min(steps) > 0
 
 
 def _stands_apart(cell: str, column: int, below: list[list[str]]) -> bool:

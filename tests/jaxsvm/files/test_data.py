@@ -129,6 +129,10 @@ def test_a_file_with_no_labels(read, header):
         ("0,1,2,3\n5,2,1,0\n3,4,0,3\n", "line 1.*header or data"),
         ("1,2,3,4,5\n5,2,1,0,5\n3,4,0,3,1\n", "line 1.*header or data"),
         ("0,1,kind\n0.5,2,cat\n3,4,dog\n", "line 1.*header or data"),
+        ("0,1,0\n0.5,2,1\n3,4,0\n", "line 1.*header or data"),
+        ("1,2,3\n" + "5,2,1\n3,4,0\n" * 5, "line 1.*header or data"),
+        ("2019,2020,2021\n900,4100,7\n3000,80,5200\n", "line 1.*header or data"),
+        ("400,450,500\n90,610,7\n700,80,520\n", "line 1.*header or data"),
         ("2019,2020,2021\n1.5,2.5,1\n3.5,4.5,0\n", "line 1.*header or data"),
         ("400.5,401.5,kind\n0.1,0.2,cat\n0.3,0.4,dog\n", "line 1.*header or data"),
         ("1,10 mg\n2,20 mg\n", "split at ',' or at ' '.*delimiter option"),
@@ -258,6 +262,7 @@ def test_a_layout_lines_columns_up(read, text, labels):
         ("# p,q\n1,2\n", "needs 'a', 'b'"),
         ("1,2,3,4\n", "4 columns, but the model has 2"),
         ("0,1\n0.5,7\n", "line 1.*header or data"),
+        ("0,1\n25,7\n31,4\n", "line 1.*header or data"),
         ("0,1,kind\n0.5,7,cat\n", "line 1.*header or data"),
         ("a,b\n1,2\n\n,\n3,4\n", "line 4 is an empty row"),
         ("a\tb\n\t\n3\t4\n", "line 2 is an empty row"),
@@ -267,6 +272,18 @@ def test_a_layout_lines_columns_up(read, text, labels):
 def test_columns_that_cannot_be_lined_up(read, text, message):
     with pytest.raises(DataError, match=message):
         read(text, layout=read(CLEAN).layout)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["0,1,0\n1,1,1\n0,0,0\n", "0,1\n2,0\n3,1\n", "0,1,2\n3,4,5\n", "1,2,3\n2,1,0\n3,3,3\n"],
+)
+def test_a_first_row_of_small_whole_numbers_is_data(read, text):
+    assert len(read(text).X) == text.count("\n")
+
+
+def test_a_truth_table_to_predict(read):
+    assert read("0,1\n1,0\n", layout=read(CLEAN).layout).X.tolist() == [[0, 1], [1, 0]]
 
 
 def test_a_rare_class_may_come_first_in_a_file_to_predict(read):
