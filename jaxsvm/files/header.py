@@ -1,6 +1,5 @@
 """Find the names of a table's columns: in its first row, in a comment above it, or nowhere."""
 
-import re
 from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
@@ -123,19 +122,20 @@ def _has_decimal_mark(cell: str) -> bool:
 def _names_in_comment(records: Records, options: ReadOptions) -> list[str] | None:
     """A leading comment with a name for each column, such as `numpy.savetxt` writes."""
     layout, width = options.layout, records.usual_width()
-    known = {name.casefold() for name in (layout.feature_names if layout else None) or ()}
-    fitting = []
-    for comment in reversed(records.comments):
-        names = split_line(comment, records.delimiter)
-        # savetxt leaves the header's delimiter to its caller, so it may differ from the rows'.
-        for reading in (names, re.findall(f"[^{DELIMITERS}]+", comment)):
-            is_known = known.intersection(map(str.casefold, reading)) or options.label in reading
-            if is_known and len(reading) == width:
-                return reading
-        if known and known <= set(map(str.casefold, names)) and records.delimiter != " ":
-            return names  # the last columns may be empty
+    expected = (layout.feature_names or ()) if layout else (options.label,)
+    known = {name.casefold() for name in expected if isinstance(name, str)}
+    # savetxt leaves the header's delimiter to its caller, so it may differ from the rows'.
+    marks = records.delimiter.strip(" ") + DELIMITERS
+    readings = [(mark, split_line(text, mark)) for text in records.comments[::-1] for mark in marks]
+    for mark, names in readings:
+        found = known.intersection(map(str.casefold, names))
+        # The last columns may be empty in every row.
+        if found and (len(names) == width or (found == known and mark != " ")):
+            return names
+    for mark, names in readings:
+        # Prose has spaces too. They are trusted only in a new table that has this delimiter.
+        if " " in mark + "".join(names) and (known or mark != records.delimiter):
+            continue
         if len(set(names)) == len(names) == width and 2 * sum(map(is_word, names)) > width:
-            fitting.append(names)
-    if known:  # names that the model lacks are an error, but prose is not
-        return next((n for n in fitting if " " not in records.delimiter + "".join(n)), None)
-    return next(iter(fitting), None)
+            return names
+    return None

@@ -4,7 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, count, islice
 from typing import NamedTuple, Self
 
 from jaxsvm.files.cells import looks_numeric
@@ -31,7 +31,8 @@ class Records:
 
     @classmethod
     def of(cls, lines: list[str], options: ReadOptions) -> Self:
-        start = next((i for i, line in enumerate(lines) if line.strip() and line[:2] != "# "), 0)
+        is_text = (line.strip() not in ("", "#") and line[:2] != "# " for line in lines)
+        start = next(compress(count(), is_text), 0)
         sample = list(islice(filter(str.strip, lines[start:]), SAMPLE_ROWS))
         delimiter = options.delimiter or find_delimiter(sample, options.decimal)
         comments = tuple(line[2:].strip() for line in lines[:start] if line[2:].strip())

@@ -66,7 +66,14 @@ def _find_rows(records: Records, options: ReadOptions) -> tuple[Records, Columns
     label = guess_label_position(len(next(iter(table)).cells), options)
     header = find_header(table, label, options)
     names = header.names if header else None
-    columns = find_columns(names, len(names) if names else table.usual_width(), options)
+    try:
+        columns = find_columns(names, len(names) if names else table.usual_width(), options)
+    except DataError as error:
+        if header and not header.is_first_row:
+            raise DataError(
+                f"{error}; if that is only a comment, turn the header option off"
+            ) from None
+        raise
     if not header or not header.is_first_row:
         return records, columns  # with no header below it, a "title" may be a damaged row
     if not table.without_first().sample():

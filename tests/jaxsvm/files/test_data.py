@@ -45,6 +45,7 @@ FORMS = {
     "blank rows": lambda text: "\n" + text.replace("\n", "\n\n,,\n"),
     "trailing delimiters": lambda text: text.replace("\n", ",\n"),
     "quotes": lambda text: text.replace("cat", '"cat"'),
+    "comments with an empty one": lambda text: "# Pets\n#\n# of our own street\n" + text,
     "comment": lambda text: "# written in 2024, by hand\n" + text,
 }
 
@@ -260,6 +261,7 @@ def test_a_layout_lines_columns_up(read, text, labels):
     [
         ("a,c,kind\n1,2,cat\n", "needs 'b'"),
         ("# p,q\n1,2\n", "needs 'a', 'b'"),
+        ("# a test\n1 2\n", "needs 'b'.*only a comment.*header option"),
         ("1,2,3,4\n", "4 columns, but the model has 2"),
         ("0,1\n0.5,7\n", "line 1.*header or data"),
         ("0,1\n25,7\n31,4\n", "line 1.*header or data"),
@@ -284,6 +286,12 @@ def test_a_first_row_of_small_whole_numbers_is_data(read, text):
 
 def test_a_truth_table_to_predict(read):
     assert read("0,1\n1,0\n", layout=read(CLEAN).layout).X.tolist() == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("header", ["a,b,y", "a, b, y", "a\tb\ty"])
+def test_a_savetxt_header_with_a_delimiter_of_its_own(read, header):
+    layout = read(f"# {header}\n1 2 0\n3 5 1\n").layout
+    assert read("# b,a\n2 1\n", layout=layout).X.tolist() == [[1, 2]]
 
 
 def test_a_rare_class_may_come_first_in_a_file_to_predict(read):
