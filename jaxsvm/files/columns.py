@@ -22,8 +22,8 @@ def find_columns(names: list[str] | None, count: int, options: ReadOptions) -> C
     layout = options.layout
     if names and layout and layout.feature_names:
         return _match_by_name(names, layout.feature_names, layout.label_name)
-    if names and not layout:
-        _check_names(names, wanted=names)
+    if names:  # by position only the first name matters: pandas and R leave the index unnamed
+        _check_names(names, wanted=names[:1] if layout else names)
     label = _label_position(names, count, options)
     features = [column for column in range(count) if column != label]
     if not features:

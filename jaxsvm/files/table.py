@@ -9,6 +9,7 @@ from operator import itemgetter
 import numpy as np
 
 from jaxsvm.files.cells import (
+    MISSING,
     is_word,
     looks_numeric,
     number_problem,
@@ -47,8 +48,10 @@ def read_table(lines: list[str], options: ReadOptions) -> Dataset:
         raise _bad_cell(next(islice(rows, int(finite.argmin()), None)), columns, decimal)
 
     y = None
-    # A file to predict may keep the label's column and leave all of it empty.
-    if columns.label is not None and (any(labels) or not options.layout):
+    # A file to predict may keep the label's column with no label in it. As text, NA is a class.
+    absent = MISSING if options.label_type == "number" else {""}
+    is_unlabelled = options.layout and all(label.lower() in absent for label in labels)
+    if columns.label is not None and not is_unlabelled:
         column = columns.describe(columns.label)
         y = parse_labels(
             labels, options.label_type, decimal, lambda row: f"line {line_numbers[row]}, {column}"

@@ -294,6 +294,17 @@ def test_a_savetxt_header_with_a_delimiter_of_its_own(read, header):
     assert read("# b,a\n2 1\n", layout=layout).X.tolist() == [[1, 2]]
 
 
+def test_an_index_column_is_not_lined_up_as_a_feature(read):
+    with pytest.raises(DataError, match="column 1 has no name"):
+        read(",a,b\n0,1.5,2\n1,3,4\n", layout=read(BARE).layout)
+
+
+@pytest.mark.parametrize("gap", ["NA", "?", "nan"])
+def test_numeric_labels_that_are_all_unknown(read, gap):
+    data = read(f"a,y\n1,{gap}\n2,{gap}\n", layout=read("a,y\n1,0\n").layout)
+    assert (data.X.tolist(), data.y) == ([[1], [2]], None)
+
+
 def test_a_rare_class_may_come_first_in_a_file_to_predict(read):
     assert len(read("1,2,dog\n" + "3,4,cat\n" * 5, layout=read(CLEAN).layout).X) == 6
 
