@@ -59,10 +59,12 @@ def parse_labels(
     distinct = dict.fromkeys(cells)  # in file order, so that the first fault is the one reported
     chosen_type = label_type or _label_type(list(distinct))
     for cell in distinct:
-        problem = number_problem(cell, decimal) if chosen_type == "number" or not cell else None
         if "\n" in cell:
-            problem = "the label runs over several lines; check its quotation marks"
-        if problem:
+            place = locate(cells.index(cell))
+            raise DataError(
+                f"{place}: the label runs over several lines; check its quotation marks"
+            )
+        if (chosen_type == "number" or not cell) and (problem := number_problem(cell, decimal)):
             hint = (
                 "; if it is a class, set the label type to text" if cell and not label_type else ""
             )

@@ -120,7 +120,7 @@ def test_a_file_with_no_labels(read, header):
         (CLEAN + "1e999,2,cat\n", "line 5, column 1.*not finite"),
         (CLEAN + "1,2,3,cat\n", "line 5 has 4 columns, but the header has 3"),
         (CLEAN + '1,2,"cat\n3,4,dog\n', "line 5.*quotation marks"),
-        (CLEAN + '1,2,"cat\n3,4,dog"\n', "line 5.*quotation marks"),
+        (CLEAN + '1,2,"cat\n3,4,dog"\n', "line 5.*quotation marks$"),
         ("NA,2,cow\n" + BARE, "line 1, column 1.*missing"),
         ("x,2,cow\n" + BARE, "line 1, column 1: 'x' is not a number"),
         ("x,y,cat\n" + BARE, "line 1, column 1: 'x' is not a number"),
