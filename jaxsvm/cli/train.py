@@ -17,7 +17,7 @@ from jaxsvm.cli.precomputed import looks_precomputed, renumber, without_serials
 from jaxsvm.cli.scaling import range_ratio, scale_rows
 from jaxsvm.cli.search import search
 from jaxsvm.cli.summary import describe_kernel, describe_score, equations
-from jaxsvm.files.cells import parse_labels, type_of_labels
+from jaxsvm.files.cells import has_trailing_zero, looks_numeric, parse_labels, type_of_labels
 from jaxsvm.files.data import Dataset, read_data
 from jaxsvm.fitting import warn_instead
 from jaxsvm.model import Model
@@ -26,6 +26,7 @@ from jaxsvm.status import FitInterrupted, Status
 _WIDELY_DIFFERENT = 50
 _MANY_CLASSES = 50
 _LISTED_CLASSES = 10
+_CLASSIFYING = (None, "svc", "nu-svc")
 
 
 def run(args: argparse.Namespace) -> Exit:
@@ -92,6 +93,7 @@ def _read(args: argparse.Namespace) -> Dataset:
         decimal=args.decimal,
         delimiter=args.delimiter,
         zero_based=args.zero_based,
+        classes=args.task in _CLASSIFYING,
     )
 
 
@@ -106,15 +108,18 @@ def _show_data(data: Dataset, args: argparse.Namespace) -> None:
         label = f"column {(layout.label_position or 0) + 1}{name}"
     show("data", f"{X.shape[0]:,} rows, {X.shape[1]:,} feature{'s' * (X.shape[1] > 1)}")
     show("label", label)
-    if y is not None and args.task in (None, "svc", "nu-svc"):
-        _show_classes(y, certain=args.task is not None)
+    if y is not None and args.task in _CLASSIFYING:
+        _show_classes(y, certain=args.task is not None or args.label_type == "text")
 
 
 def _show_classes(y: np.ndarray, certain: bool) -> None:
     """List the classes, so that a misspelt label or the wrong column shows."""
     classes, sizes = np.unique(y, return_counts=True)
     many = len(classes) > max(_MANY_CLASSES, len(y) / 10)
-    if not certain and len(classes) > 2 and (y.dtype.kind == "f" or (y.dtype.kind == "i" and many)):
+    is_quantity = y.dtype.kind == "f" or (y.dtype.kind == "i" and many)
+    if y.dtype.kind == "U":  # such as prices, which were kept as written in case they are classes
+        is_quantity = all(map(looks_numeric, classes)) and any(map(has_trailing_zero, classes))
+    if not certain and len(classes) > 2 and is_quantity:
         raise ValueError(
             f"the labels are {len(classes):,} different numbers; give --task svr for a quantity, "
             "--task svc for classes, or another column with --label"

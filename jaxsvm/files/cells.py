@@ -16,6 +16,7 @@ _INTEGER = re.compile(r"[+-]?\d+")
 _WHOLE = re.compile(r"[+-]?\d+([.,]0*)?")
 # A leading zero, or more digits than int64 holds, marks a code that a number would not preserve.
 _CODE = re.compile(r"0\d+|[+-]?\d{19,}")
+_TRAILING_ZERO = re.compile(r"[+-]?\d*[.,]\d*[1-9]0+")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -26,6 +27,11 @@ def looks_numeric(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return not looks_numeric(cell) and cell.lower() not in MISSING
+
+
+def has_trailing_zero(cell: str) -> bool:
+    """Whether the cell is a fraction such as 3.10, which a float would print as 3.1."""
+    return _TRAILING_ZERO.fullmatch(cell) is not None
 
 
 def listing(cells: list[str]) -> str:

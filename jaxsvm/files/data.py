@@ -24,6 +24,7 @@ def read_data(
     delimiter: str | None = None,
     zero_based: ZeroBased = None,
     precomputed: bool = False,
+    classes: bool = False,
 ) -> Dataset:
     """Read features and labels, or raise a `DataError` that names the line and the cause.
 
@@ -40,6 +41,7 @@ def read_data(
             layout's do, or else at 0 if the file has that index. "auto" is the same, but never
             refuses: an index 0 that the layout lacks becomes a feature past its last.
         precomputed: True if a LIBSVM file has kernel values, after a `0:serial` that is left out.
+        classes: True if the labels are classes, so that a table's `3.10` stays text, not 3.1.
     """
     if label is not None and (layout or not labelled):
         raise ValueError("label cannot be given together with layout or labelled=False")
@@ -53,7 +55,16 @@ def read_data(
         label = unicodedata.normalize("NFC", label)
     label_type = label_type or (layout.label_type if layout else None)
     options = ReadOptions(
-        label, layout, labelled, label_type, header, decimal, delimiter, zero_based, precomputed
+        label=label,
+        layout=layout,
+        labelled=labelled,
+        label_type=label_type,
+        header=header,
+        decimal=decimal,
+        delimiter=delimiter,
+        zero_based=zero_based,
+        precomputed=precomputed,
+        classes=classes,
     )
     try:
         lines = _read_lines(os.fspath(path))

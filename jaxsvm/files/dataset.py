@@ -56,6 +56,7 @@ class ReadOptions:
     delimiter: str | None = None
     zero_based: ZeroBased = None
     precomputed: bool = False
+    classes: bool = False
 
     def __post_init__(self) -> None:
         if self.zero_based not in (None, True, False, "auto"):

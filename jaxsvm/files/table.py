@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsvm.files.cells import (
     MISSING,
+    has_trailing_zero,
     is_word,
     looks_numeric,
     number_problem,
@@ -58,6 +59,8 @@ def read_table(lines: list[str], options: ReadOptions) -> Dataset:
         )
         if y.dtype.kind == "f" and not (columns.names or options.layout) and options.label is None:
             _check_last_column_is_filled(rows)
+        if y.dtype.kind == "f" and options.classes and not options.label_type:
+            y = _as_classes(y, labels)
     return Dataset(X, y, options.layout or _layout(columns, y))
 
 
@@ -133,6 +136,13 @@ def _check_last_column_is_filled(rows: Records) -> None:
             "the last column, where the labels belong, is empty; "
             "fill it, or choose the label column with the label option"
         )
+
+
+def _as_classes(y: np.ndarray, labels: list[str]) -> np.ndarray:
+    """Text where a number would rename a class, unless text would split one, as 1 and 1.0."""
+    distinct = set(labels)
+    is_text = any(map(has_trailing_zero, distinct)) and len(distinct) == len(np.unique(y))
+    return np.array(labels) if is_text else y
 
 
 def _picker(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:

@@ -121,6 +121,16 @@ def test_a_stray_label_is_pointed_out(cli):
     assert jaxsvm.load("m").multiclass == "ovr"
 
 
+def test_versions_are_predicted_as_written(cli):
+    Path("two.csv").write_text("x,version\n1,3.9\n2,3.10\n")
+    Path("three.csv").write_text("x,version\n1,3.9\n2,3.10\n3,3.11\n")
+    cli("train two.csv -o m")
+    assert cli("predict m two.csv").out.split() == ["3.9", "3.10"]
+    assert "--task svr for a quantity" in cli("train three.csv -o m", 1).err
+    cli("train three.csv -o m --task svc")
+    assert cli("predict m three.csv").out.split() == ["3.9", "3.10", "3.11"]
+
+
 def test_a_delimiter_of_ones_own(cli):
     write("odd.txt", *X.T, y.astype(int), delimiter="~")
     wanted = cli("train signs.txt -o m --delimiter tab").report["training score"]

@@ -305,6 +305,13 @@ def test_numeric_labels_that_are_all_unknown(read, gap):
     assert (data.X.tolist(), data.y) == ([[1], [2]], None)
 
 
+def test_classes_keep_a_trailing_zero(read):
+    assert read("a,y\n1,3.9\n2,3.10\n").y.tolist() == [3.9, 3.1]
+    assert read("a,y\n1,3.9\n2,3.10\n", classes=True).y.tolist() == ["3.9", "3.10"]
+    assert read("a,y\n1,0.5\n2,1.0\n", classes=True).y.tolist() == [0.5, 1]
+    assert read("a,y\n1,0.50\n2,1\n3,1.0\n", classes=True).y.tolist() == [0.5, 1, 1]
+
+
 def test_a_rare_class_may_come_first_in_a_file_to_predict(read):
     assert len(read("1,2,dog\n" + "3,4,cat\n" * 5, layout=read(CLEAN).layout).X) == 6
 
