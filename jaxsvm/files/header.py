@@ -84,7 +84,7 @@ def _first_row_is_header(records: Records, label: int | None, options: ReadOptio
 
 def _numbers_columns(cells: list[str], below: list[list[str]], label_recurs: bool) -> bool:
     """Whether the cells count up, as 0, 1, 2 or 2019, 2020, 2021 do, too well for chance."""
-    if not _counts_up(cells) or (len(below[0]) > 2 and all(map(_counts_up, below))):
+    if not _counts_up(cells):
         return False
     if cells[:2] != ["0", "1"]:
         return len(cells) > (2 if int(cells[0]) >= 100 else 4)

@@ -130,6 +130,7 @@ def test_a_file_with_no_labels(read, header):
         ("0,1,2,3\n5,2,1,0\n3,4,0,3\n", "line 1.*header or data"),
         ("1,2,3,4,5\n5,2,1,0,5\n3,4,0,3,1\n", "line 1.*header or data"),
         ("0,1,kind\n0.5,2,cat\n3,4,dog\n", "line 1.*header or data"),
+        ("0,1,2\n1,2,3\n4,5,6\n", "line 1.*header or data"),
         ("0,1,0\n0.5,2,1\n3,4,0\n", "line 1.*header or data"),
         ("1,2,3\n" + "5,2,1\n3,4,0\n" * 5, "line 1.*header or data"),
         ("2019,2020,2021\n900,4100,7\n3000,80,5200\n", "line 1.*header or data"),
@@ -278,7 +279,7 @@ def test_columns_that_cannot_be_lined_up(read, text, message):
 
 @pytest.mark.parametrize(
     "text",
-    ["0,1,0\n1,1,1\n0,0,0\n", "0,1\n2,0\n3,1\n", "0,1,2\n3,4,5\n", "1,2,3\n2,1,0\n3,3,3\n"],
+    ["0,1,0\n1,1,1\n0,0,0\n", "0,1\n2,0\n3,1\n", "1,2,3\n2,1,0\n3,3,3\n"],
 )
 def test_a_first_row_of_small_whole_numbers_is_data(read, text):
     assert len(read(text).X) == text.count("\n")
