@@ -2,8 +2,11 @@
 
 It is Mehrotra's predictor-corrector method (1992) with Gondzio's centrality correctors (1996).
 Its iterates never touch a bound, so each of the last steps also rounds its prediction onto the
-bounds that it is heading for. The point with the least KKT violation is the answer. All of it
-needs float64.
+bounds that it is heading for. The best point seen is the answer. All of it needs float64.
+
+Where K = HHᵀ + L for known columns H, the weights w = Hᵀc are variables of their own. The sum Hᵀc
+can cancel so far that its rounding error, times a large column, swamps the scores. A Newton step
+gives w directly, and leaves that error in the mismatch Hᵀc - w, where it does no harm.
 """
 
 from collections.abc import Callable
@@ -14,30 +17,41 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.arrays import row_sums
-from jaxsvm.solver.qp import QP, masked_sums, offset_interval, restore_sums
+from jaxsvm.solver.kkt_system import Solve, by_gram, with_groups
+from jaxsvm.solver.qp import QP, SUM_ROUNDING, masked_sums, offsets, restore_net_sum, restore_sums
 
 MAX_ITERATIONS = 200
 _EPS = 2.0**-52
-_PATIENCE = 6  # steps without a better answer, once the gap is negligible
+_PATIENCE = 10  # steps without a better answer, once the gap is negligible
 # The Newton systems get a ridge, relative to K's diagonal. It moves no solution, but below about
 # 1e-14 their rounding errors grow from step to step. It is raised when a factorisation fails.
 _FIRST_RIDGE, _LAST_RIDGE = 3e-13, 1e-4
 _TO_BOUNDARY = 0.995
 _NEAR = 1e-6  # the fraction of the first duality gap below which rounding starts
+_SCORE_ROUNDING = 16 * _EPS  # a dual below this, relative to the scores, is noise
+# Rows that lie almost on the margin can defeat every guess at their bounds. After this many guesses
+# they stay free, which the tolerance allows.
+_STRICT_ROUNDINGS = 2
+_PROJECTIONS = 6  # each gains several digits, or the active set is wrong
 _Tree = TypeVar("_Tree")
 
 
 class Algebra(NamedTuple):
-    """All that the method asks of K.
+    """All that the method asks of K = HHᵀ + L. Either part may be absent.
 
-    `product(c)` is Kc. `factor(weight)` returns a function that solves (K + diag(1 / weight)) c = r
-    for c, with c = 0 where the weight is 0. It may be inexact, and gives NaN if it breaks down.
+    `weights(c)` is Hᵀc, and w is that plus `base_weights`, which makes up for a shift of the rows.
+    `rounding(c)` is how far rounding error may take w from that sum.
+    `scores(c, w)` is Hw + Lc. `factor(qp, scaling)` prepares to solve the Newton system, and
     `correctors` is the number of extra solves that are worth trying with each factorisation.
     """
 
     diagonal: Array
-    product: Callable[[Array], Array]
-    factor: Callable[[Array], Callable[[Array], Array]]
+    light_diagonal: Array  # of L
+    base_weights: Array
+    weights: Callable[[Array], Array]
+    rounding: Callable[[Array], Array]
+    scores: Callable[[Array, Array], Array]
+    factor: Callable[[QP, Array], Solve]
     correctors: int
 
 
@@ -50,21 +64,31 @@ class Iterate(NamedTuple):
     """
 
     coef: Array
+    weights: Array
     offset: Array
     slack: Array
     dual: Array
 
 
+class Candidate(NamedTuple):
+    """A feasible point, whose weights are those of its coefficients to within rounding."""
+
+    coef: Array
+    weights: Array
+    violation: Array
+    duality_gap: Array  # infinite if a bound is
+
+
 class State(NamedTuple):
-    """The iterate, and the best point so far with its KKT violation."""
+    """The iterate, and the best point so far."""
 
     iterate: Iterate
-    best: Array
-    violation: Array
+    best: Candidate
     first_gap: Array
     target_size: Array
     curvature: Array  # K's diagonal, made positive
     ridge: Array
+    misses: Array  # steps that have closed the gap, but not met the tolerance
     stalled: Array
     iterations: Array
     diverged: Array
@@ -76,6 +100,7 @@ class _Direction(NamedTuple):
 
     aim: Array
     coef: Array
+    weights: Array
     offset: Array
     slack_rate: Array
     dual_rate: Array
@@ -104,41 +129,60 @@ def init(algebra: Algebra, qp: QP) -> State:
     coef = jnp.where(slack[0] <= slack[1], lower + slack[0], upper - slack[1])
     bounded = (slack[0] > 0) & (slack[1] > 0) & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
 
-    residual = qp.target - algebra.product(row_sums(coef))
-    violation = _violation(qp, coef, residual)
-    dual_size = jnp.where(target_size > 0, 2 * target_size, violation)
+    weights = algebra.weights(row_sums(coef)) + algebra.base_weights
+    scores = algebra.scores(row_sums(coef), weights)
+    # Large columns make these scores wild. If the sums allow, the first answer is near a constant.
+    wildest = jnp.where(takes_part, jnp.abs(scores)[None], 0).max()
+    can_shrink = ((qp.total == 0).all() & (qp.lower <= 0) & (qp.upper >= 0)).all()
+    shrink = jnp.where(can_shrink & (wildest > 0), jnp.minimum(0.1 * target_size / wildest, 1), 1)
+    best = _judge(qp, shrink * coef, shrink * weights, shrink * scores)
+    dual_size = jnp.where(target_size > 0, 2 * target_size, best.violation)
     centre = (
         dual_size * masked_sums(bounded[0] | bounded[1], jnp.minimum(slack[0], slack[1]))[0] / count
     )
     slack = jnp.where(bounded, slack, 1)
     return State(
         iterate=Iterate(
-            coef, jnp.zeros_like(qp.total), slack, jnp.where(bounded, centre / slack, 0)
+            coef,
+            jnp.zeros_like(weights),
+            jnp.zeros_like(qp.total),
+            slack,
+            jnp.where(bounded, centre / slack, 0),
         ),
-        best=coef,
-        violation=violation,
+        best=best,
         first_gap=centre * count,
         target_size=target_size,
         curvature=jnp.where(algebra.diagonal > 0, algebra.diagonal, diagonal_size),
         ridge=jnp.asarray(_FIRST_RIDGE, float),
+        misses=jnp.asarray(0, int),
         stalled=jnp.asarray(0, int),
         iterations=jnp.asarray(0, int),
         diverged=jnp.asarray(False),
-        done=~(violation > 0),
+        done=~(best.violation > 0),
     )
 
 
 def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     """Factorise once and take one step."""
-    old = state.iterate
-    residual = qp.target - algebra.product(row_sums(old.coef))
-    direction = _direction(algebra, qp, old, residual, state.ridge * state.curvature)
+    old, c = state.iterate, row_sums(state.iterate.coef)
+    residual = qp.target - algebra.scores(c, old.weights)
+    noise_floor = _SCORE_ROUNDING * (state.target_size + jnp.abs(old.offset).max())
+    stiffness = row_sums(jnp.where(old.dual > 0, (old.dual + noise_floor) / old.slack, 0))
+    scaling = jnp.where(stiffness > 0, 1 / (stiffness + state.ridge * algebra.light_diagonal), 0)
+    solve = algebra.factor(qp, scaling)
+    mismatch = algebra.weights(c) + algebra.base_weights - old.weights
+    direction = _direction(solve, qp, old, residual, mismatch, algebra.correctors)
 
     length = jnp.minimum(1, _TO_BOUNDARY * direction.reach)
+    slack = old.slack * (1 + length * direction.slack_rate)
+    # Sums of steps would keep the rounding error of the first, largest coefficients.
+    distance = jnp.where(old.dual > 0, slack, jnp.inf)
+    coef = jnp.where(distance[0] <= distance[1], qp.lower + slack[0], qp.upper - slack[1])
     new = Iterate(
-        old.coef + length * direction.coef,
+        jnp.where(stiffness > 0, coef, old.coef),
+        old.weights + length * direction.weights,
         old.offset + length * direction.offset,
-        old.slack * (1 + length * direction.slack_rate),
+        slack,
         old.dual * (1 + length * direction.dual_rate),
     )
     gap, size, noise, descent = masked_sums(
@@ -152,33 +196,36 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     small_gap = jnp.maximum(1e-3 * tol, _EPS) * size
     closed = gap <= small_gap
 
-    def rounded() -> tuple[Array, Array]:
-        coef = _round_to_bounds(qp, old, direction)
-        return coef, qp.target - algebra.product(row_sums(coef))
-
-    # Far from the optimum, rounding would cost time and spoil the answer of an interrupted solve.
+    # Far from the optimum, rounding would spoil the answer of an interrupted solve.
     near = closed | (gap <= _NEAR * state.first_gap)
-    candidate, its_residual = lax.cond(
-        near, rounded, lambda: (jnp.clip(old.coef, qp.lower, qp.upper), residual)
+    least_dual = jnp.where(state.misses >= _STRICT_ROUNDINGS, tol / 4, 0)
+    coef = jnp.where(near, _round_to_bounds(qp, old, direction, least_dual), new.coef)
+    weights = jnp.where(near, old.weights + direction.weights, new.weights)
+    coef, weights = _reconcile(algebra, qp, solve, coef, weights, jnp.where(closed, tol, jnp.inf))
+    found = _judge(qp, coef, weights, algebra.scores(row_sums(coef), weights))
+
+    # The KKT violation says little about a point until the last steps. Within tol, a later point
+    # is better: it has more of its variables at their bounds.
+    improved = jnp.where(
+        closed,
+        found.violation < jnp.maximum(state.best.violation, tol),
+        found.duality_gap <= state.best.duality_gap,
     )
-    violation = _violation(qp, candidate, its_residual)
-    # Within tol, a later point is better: it has more of its variables at their bounds.
-    improved = sound & (~near | (violation < jnp.maximum(state.violation, tol)))
-    violation = jnp.where(improved, violation, state.violation)
-    solved = violation <= jnp.where(closed, tol, 0)
+    best = _choose(sound & improved, found, state.best)
+    solved = best.violation <= jnp.where(closed, tol, 0)
 
     # On an unbounded problem the coefficients grow until their rounding error rivals the targets.
     diverged = (noise > 0.01 * state.target_size) & (descent > 0)
-    idle = (gap <= 1e-6 * small_gap) & (violation >= 0.9 * state.violation)
+    idle = (gap <= 1e-6 * small_gap) & (best.violation >= 0.9 * state.best.violation)
     stalled = jnp.where(idle, state.stalled + 1, 0)
     ridge = jnp.where(sound, state.ridge, 100 * state.ridge)
     iterations = state.iterations + 1
     stuck = (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (iterations >= MAX_ITERATIONS)
     return state._replace(
         iterate=_choose(sound, new, old),
-        best=jnp.where(improved, candidate, state.best),
-        violation=violation,
+        best=best,
         ridge=ridge,
+        misses=state.misses + closed,
         stalled=stalled,
         iterations=iterations,
         diverged=diverged,
@@ -188,7 +235,7 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
 
 def finish(state: State, tol: float | Array) -> tuple[Array, Array]:
     """The best coefficients so far, and whether the QP is unbounded as far as float64 can tell."""
-    return state.best, state.diverged & (state.violation > tol)
+    return state.best.coef, state.diverged & (state.best.violation > tol)
 
 
 def solve_dense(K: Array, qp: QP, tol: float | Array) -> tuple[Array, Array, Array]:
@@ -208,45 +255,38 @@ def solve_dense(K: Array, qp: QP, tol: float | Array) -> tuple[Array, Array, Arr
 def dense_algebra(K: Array) -> Algebra:
     """The algebra of an explicit symmetric K."""
 
-    def product(c: Array) -> Array:
+    def scores(c: Array, _: Array) -> Array:
         return jnp.matmul(K, c, precision=lax.Precision.HIGHEST)
 
-    def factor(weight: Array) -> Callable[[Array], Array]:
-        root = jnp.sqrt(weight)
-        solve = cholesky_solver(root[:, None] * K * root[None, :])
-        return lambda right: root * solve(root * right)
+    def factor(qp: QP, scaling: Array) -> Solve:
+        return with_groups(qp, scaling, by_gram(K[:0], K, row_sums(scaling)), 0)
 
-    return Algebra(jnp.diagonal(K), product, factor, correctors=2)
+    def no_weights(_: Array) -> Array:
+        return jnp.zeros(0)
 
-
-def cholesky_solver(matrix: Array) -> Callable[[Array], Array]:
-    """Factorise I + matrix, which is symmetric, and return the function that solves with it."""
-    # The transpose spares a copy, because LAPACK stores by column.
-    shifted = (matrix + jnp.eye(len(matrix), dtype=matrix.dtype)).T
-    lower = lax.linalg.cholesky(shifted, symmetrize_input=False)
-    return lambda right: jax.scipy.linalg.cho_solve((lower, True), right)
+    diagonal = jnp.diagonal(K)
+    return Algebra(
+        diagonal, jnp.abs(diagonal), jnp.zeros(0), no_weights, no_weights, scores, factor, 2
+    )
 
 
 def _direction(
-    algebra: Algebra, qp: QP, point: Iterate, residual: Array, ridge: Array
+    solve: Solve, qp: QP, point: Iterate, residual: Array, mismatch: Array, correctors: int
 ) -> _Direction:
     """Aim straight at the optimum, then correct for curvature and to keep clear of the bounds."""
     bounded = point.dual > 0
     products = point.slack * point.dual
     inverse_slack = jnp.where(bounded, jnp.array([1.0, -1.0])[:, None, None] / point.slack, 0)
-    stiffness = row_sums(point.dual / point.slack)
-    weight = jnp.where(stiffness > 0, 1 / (stiffness + ridge), 0)
-    solve = _newton_solver(algebra, qp, weight)
     right = residual - qp.spread(point.offset)
     deficit = qp.total - qp.sums(point.coef)
 
     def towards(aim: Array) -> _Direction:
         pull = aim * inverse_slack
-        coef, offset = solve(right + pull[0] + pull[1], deficit)
+        coef, weights, offset = solve(right + pull[0] + pull[1], mismatch, deficit)
         slack_rate = coef * inverse_slack
         dual_rate = jnp.where(bounded, aim / products - 1 - slack_rate, 0)
         reach = -1 / jnp.minimum(slack_rate, dual_rate).min(initial=-0.5)
-        return _Direction(aim, coef, offset, slack_rate, dual_rate, reach)
+        return _Direction(aim, coef, weights, offset, slack_rate, dual_rate, reach)
 
     def products_after(direction: _Direction, length: Array) -> Array:
         return products * (1 + length * direction.slack_rate) * (1 + length * direction.dual_rate)
@@ -258,7 +298,7 @@ def _direction(
         best = _choose((count < 2) | (trial.reach > best.reach), trial, best)
         length = jnp.minimum(1, best.reach)
         pairs, gap, gap_after = masked_sums(
-            weight > 0,
+            bounded[0] | bounded[1],
             *(row_sums(v) for v in (bounded.astype(float), products, products_after(best, length))),
         )
         centre = jnp.where(count == 0, gap / pairs * jnp.minimum(gap_after / gap, 1) ** 4, centre)
@@ -268,50 +308,71 @@ def _direction(
         return best, jnp.where(count == 0, mehrotra, best.aim + nudge), centre
 
     zero = jnp.zeros_like(products)
-    blank = _Direction(zero, point.coef, point.offset, zero, zero, jnp.zeros(()))
-    return lax.fori_loop(0, 2 + algebra.correctors, correct, (blank, zero, blank.reach))[0]
+    blank = _Direction(zero, point.coef, point.weights, point.offset, zero, zero, jnp.zeros(()))
+    return lax.fori_loop(0, 2 + correctors, correct, (blank, zero, blank.reach))[0]
 
 
-def _newton_solver(
-    algebra: Algebra, qp: QP, weight: Array
-) -> Callable[[Array, Array], tuple[Array, Array]]:
-    """Solve Kc + coef / weight + offset = right for coef and offset, given coef's group sums."""
-    row_weight = row_sums(weight)
-    share = weight / jnp.where(row_weight > 0, row_weight, 1)
-    solve_rows = algebra.factor(row_weight)
-
-    def solve_sides(right: Array) -> Array:
-        coef = share * solve_rows(row_sums(share * right))
-        if len(weight) == 2:  # the two sides of a row can also move against each other
-            coef += weight * share[::-1] * (right - right[::-1])
-        return coef
-
-    responses = lax.map(solve_sides, qp.members.astype(weight.dtype))
-    schur = jnp.stack(masked_sums(qp.members, *responses), axis=1)
-    schur += jnp.diag(jnp.diagonal(schur) == 0)  # a group in which nothing can move
-
-    def solve(right: Array, sums: Array) -> tuple[Array, Array]:
-        coef = solve_sides(right)
-        excess = masked_sums(qp.members, coef)[0] - sums
-        offset = excess / schur[0] if len(sums) == 1 else jnp.linalg.solve(schur, excess)
-        return coef - row_sums(offset[:, None, None] * responses), offset
-
-    return solve
-
-
-def _round_to_bounds(qp: QP, point: Iterate, direction: _Direction) -> Array:
-    """The predicted optimum, feasible and with its non-free variables exactly at their bounds."""
+def _round_to_bounds(qp: QP, point: Iterate, direction: _Direction, least_dual: Array) -> Array:
+    """The predicted optimum, with its non-free variables exactly at their bounds."""
     # A bound is active if its slack falls faster than its dual: Tapia's test, which has no scale.
-    active = direction.slack_rate < direction.dual_rate
-    coef = jnp.clip(point.coef + direction.coef, qp.lower, qp.upper)
-    coef = jnp.where(active[0], qp.lower, jnp.where(active[1], qp.upper, coef))
-
-    return restore_sums(qp, coef)
+    active = (direction.slack_rate < direction.dual_rate) & (point.dual > least_dual)
+    coef = point.coef + direction.coef
+    return jnp.where(active[0], qp.lower, jnp.where(active[1], qp.upper, coef))
 
 
-def _violation(qp: QP, coef: Array, residual: Array) -> Array:
-    least, greatest = offset_interval(qp, coef, residual)
-    return (least - greatest).max()
+def _reconcile(
+    algebra: Algebra, qp: QP, solve: Solve, coef: Array, weights: Array, tol: Array
+) -> tuple[Array, Array]:
+    """Feasible coefficients near `coef`, and weights that agree with them to within rounding.
+
+    A large column magnifies any move of a coefficient. So the free variables make up for the
+    mismatch, until what is left of it can move no score by `tol`. The weights take up the rest.
+    """
+    coef = restore_sums(qp, jnp.clip(coef, qp.lower, qp.upper))
+    if not weights.size:
+        return coef, weights
+    c = row_sums(coef)
+    rounding, sum_rounding = (
+        algebra.rounding(c),
+        SUM_ROUNDING * masked_sums(qp.members, abs(coef))[0],
+    )
+    longest_row = jnp.sqrt(algebra.diagonal.max())
+
+    def unfinished(carry: tuple) -> Array:
+        count, _, _, mismatch, deficit = carry
+        excess = jnp.maximum(jnp.abs(mismatch) - rounding / 2, 0)
+        due = (longest_row * excess.sum() > 0.1 * tol) | (jnp.abs(deficit) > sum_rounding).any()
+        return due & (count < _PROJECTIONS)
+
+    # The moves are summed apart from `coef`: measured anew, the mismatch would gain fresh noise.
+    def project(carry: tuple) -> tuple:
+        count, moved, change, mismatch, deficit = carry
+        move, w_move, _ = solve(jnp.zeros_like(coef), mismatch, deficit)
+        move = jnp.clip(move, qp.lower - coef - moved, qp.upper - coef - moved)
+        move = jnp.where(qp.free(coef), move, 0)
+        mismatch += algebra.weights(row_sums(move)) - w_move
+        deficit -= masked_sums(qp.members, move)[0]
+        return count + 1, moved + move, change + w_move, mismatch, deficit
+
+    mismatch = algebra.weights(c) + algebra.base_weights - weights
+    first = 0, jnp.zeros_like(coef), jnp.zeros_like(weights), mismatch, jnp.zeros_like(qp.total)
+    _, moved, change, _, deficit = lax.while_loop(unfinished, project, first)
+    feasible = (jnp.abs(deficit) <= sum_rounding).all()
+    coef = jnp.where(feasible, jnp.clip(coef + moved, qp.lower, qp.upper), coef)
+    if len(coef) == len(qp.total) == 2:  # only a tube of no width leaves both sides free
+        coef = restore_net_sum(qp, coef)
+    summed = algebra.weights(row_sums(coef)) + algebra.base_weights
+    weights = jnp.where(feasible, weights + change, weights)
+    return coef, jnp.clip(weights, summed - rounding, summed + rounding)
+
+
+def _judge(qp: QP, coef: Array, weights: Array, scores: Array) -> Candidate:
+    residual = qp.target - scores[None]
+    offset, violation = offsets(qp, coef, residual)
+    excess = residual - qp.spread(offset)
+    terms = (jnp.where(excess > 0, qp.upper, qp.lower) - coef) * excess
+    terms = jnp.where(jnp.isinf(qp.upper - qp.lower), jnp.inf, terms)
+    return Candidate(coef, weights, violation, masked_sums(qp.lower < qp.upper, terms)[0])
 
 
 def _choose(condition: Array, chosen: _Tree, other: _Tree) -> _Tree:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvm.arrays import namespace, reduce_all
+from jaxsvm.arrays import largest, namespace, reduce_all, row_sums
 from jaxsvm.solver.team import SOLO, Team
 
 _ROUNDING = 1e-13  # relative to the coefficients
+SUM_ROUNDING = 2.0**-49  # of a sum, relative to the sizes of its terms
 _HAIR = 1e-6  # relative to a bound
 
 
@@ -106,6 +107,7 @@ def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Ar
     sums, ends = team.reduce(terms, interval_ends(qp, coef, residual))
     (count, total), (least, greatest) = halves(sums), halves(ends)
     mean, greatest = total / xp.maximum(count, 1), -greatest
+    mean = xp.clip(mean, greatest, least)  # a long sum can round to beyond all its terms
     return xp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
 
 
@@ -148,11 +150,26 @@ def restore_sums(qp: QP, coef: Array) -> Array:
     room = jnp.where(jnp.isinf(room), jnp.abs(coef) + jnp.abs(qp.spread(deficit)), room)
     free_room = jnp.where(qp.free(coef), room, 0)
     size, free_total, total = masked_sums(qp.members, jnp.abs(coef), free_room, room)
-    enough = free_total >= jnp.abs(deficit) - 2.0**-49 * size
+    enough = free_total >= jnp.abs(deficit) - SUM_ROUNDING * size
     room = jnp.where(qp.spread(enough), free_room, room)
     total_room = jnp.where(enough, free_total, total)
     coef += room * qp.spread(deficit / jnp.where(total_room > 0, total_room, 1))
     return jnp.clip(coef, qp.lower, qp.upper)
+
+
+def restore_net_sum(qp: QP, coef: Array) -> Array:
+    """Remove the rounding error from the sum over rows, where their two sides nearly cancel.
+
+    That error can rival the differences themselves. It is a multiple of the last digit of the
+    smallest variable, which can therefore take it up exactly.
+    """
+    c = row_sums(coef)
+    deficit = qp.total.sum() - c.sum()
+    corrected = coef + jnp.where(jnp.abs(deficit) > SUM_ROUNDING * jnp.abs(c).sum(), deficit, 0)
+    can_take = (qp.free(coef) & qp.free(corrected)).ravel()
+    size, index = largest(jnp.where(can_take, -jnp.abs(coef).ravel(), -jnp.inf))
+    chosen = (jnp.arange(coef.size) == index).reshape(coef.shape) & jnp.isfinite(size)
+    return jnp.where(chosen, corrected, coef)
 
 
 def masked_sums(mask: Array, *values: Any) -> Sequence[Array]:

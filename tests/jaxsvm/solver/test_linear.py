@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer, load_iris
 
-from jaxsvm.solver import linear
+from jaxsvm.solver import columns, linear
 from jaxsvm.solver.qp import QP, offset_interval
 from jaxsvm.sparse import SparseRows
 
@@ -118,7 +118,7 @@ def test_rank_deficient_float32_rows_in_tiles_without_a_copy(monkeypatch):
 def test_early_steps_in_float32_leave_collinear_columns_exact(scale):
     levels = np.random.default_rng(0).integers(4, size=(900, 10))
     X = np.eye(4)[levels].reshape(900, 40)
-    assert X.shape[1] >= linear._FLOAT32_WIDTH
+    assert X.shape[1] >= columns._FLOAT32_WIDTH
     solve(X * np.r_[np.full(8, scale), np.ones(32)], classification(noisy_labels(X), 1.0), 1e-8)
 
 
