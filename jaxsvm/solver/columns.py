@@ -135,7 +135,7 @@ def shifted(X: Rows, origin: Array) -> Columns:
     if not isinstance(X, SparseRows):
         return DenseColumns(X, origin)
     values = jnp.where(X.values != 0, X.values - origin[X.columns], 0)
-    return SparseColumns(replace(X, values=values))
+    return SparseColumns(replace(X, values=lax.optimization_barrier(values)))  # shift only once
 
 
 def nearest_to_zero(X: Rows, takes_part: Array) -> Array:

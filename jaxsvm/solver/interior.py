@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.arrays import row_sums
+from jaxsvm.arrays import reduce_all, row_sums
 from jaxsvm.solver.kkt_system import Solve, by_gram, with_groups
 from jaxsvm.solver.qp import QP, SUM_ROUNDING, masked_sums, offsets, restore_net_sum, restore_sums
 
@@ -28,10 +28,11 @@ _PATIENCE = 10  # steps without a better answer, once the gap is negligible
 _FIRST_RIDGE, _LAST_RIDGE = 3e-13, 1e-4
 _TO_BOUNDARY = 0.995
 _NEAR = 1e-6  # the fraction of the first duality gap below which rounding starts
+_MIRRORED = 1e-10  # relative: above the rounding error of a start, which comes from long sums
 _SCORE_ROUNDING = 16 * _EPS  # a dual below this, relative to the scores, is noise
 # Rows that lie almost on the margin can defeat every guess at their bounds. After this many guesses
 # they stay free, which the tolerance allows.
-_STRICT_ROUNDINGS = 2
+_STRICT_ROUNDINGS = 4
 _PROJECTIONS = 6  # each gains several digits, or the active set is wrong
 _Tree = TypeVar("_Tree")
 
@@ -43,6 +44,9 @@ class Algebra(NamedTuple):
     `rounding(c)` is how far rounding error may take w from that sum.
     `scores(c, w)` is Hw + Lc. `factor(qp, scaling)` prepares to solve the Newton system, and
     `correctors` is the number of extra solves that are worth trying with each factorisation.
+
+    If `safeguarded`, the weights may keep their own value wherever rounding allows it. Otherwise an
+    answer's weights are the plain sum, which takes less time to compile.
     """
 
     diagonal: Array
@@ -53,6 +57,7 @@ class Algebra(NamedTuple):
     scores: Callable[[Array, Array], Array]
     factor: Callable[[QP, Array], Solve]
     correctors: int
+    safeguarded: bool = False
 
 
 class Iterate(NamedTuple):
@@ -91,6 +96,7 @@ class State(NamedTuple):
     misses: Array  # steps that have closed the gap, but not met the tolerance
     stalled: Array
     iterations: Array
+    struggles: Array  # a factorisation has broken down, or rounding error may explain a miss
     diverged: Array
     done: Array
 
@@ -129,17 +135,25 @@ def init(algebra: Algebra, qp: QP) -> State:
     coef = jnp.where(slack[0] <= slack[1], lower + slack[0], upper - slack[1])
     bounded = (slack[0] > 0) & (slack[1] > 0) & jnp.isfinite(jnp.stack([qp.lower, qp.upper]))
 
-    weights = algebra.weights(row_sums(coef)) + algebra.base_weights
-    scores = algebra.scores(row_sums(coef), weights)
+    start = coef
+    if len(coef) == 2:  # sides that mirror each other must cancel exactly, or c is mere noise
+        mirrored = jnp.abs(row_sums(coef)) <= _MIRRORED * jnp.abs(coef[0])
+        start = jnp.stack([coef[0], jnp.where(mirrored, -coef[0], coef[1])])
+        start = jnp.clip(start, qp.lower, qp.upper)
+    weights = algebra.weights(row_sums(start)) + algebra.base_weights
+    scores = algebra.scores(row_sums(start), weights)
     # Large columns make these scores wild. If the sums allow, the first answer is near a constant.
-    wildest = jnp.where(takes_part, jnp.abs(scores)[None], 0).max()
-    can_shrink = ((qp.total == 0).all() & (qp.lower <= 0) & (qp.upper >= 0)).all()
-    shrink = jnp.where(can_shrink & (wildest > 0), jnp.minimum(0.1 * target_size / wildest, 1), 1)
-    best = _judge(qp, shrink * coef, shrink * weights, shrink * scores)
-    dual_size = jnp.where(target_size > 0, 2 * target_size, best.violation)
-    centre = (
-        dual_size * masked_sums(bounded[0] | bounded[1], jnp.minimum(slack[0], slack[1]))[0] / count
+    (total_slack,), (wildest, excludes_zero) = reduce_all(
+        [jnp.where(bounded[0] | bounded[1], jnp.minimum(slack[0], slack[1]), 0)],
+        [
+            jnp.where(takes_part, jnp.abs(scores)[None], 0),
+            jnp.maximum(jnp.maximum(qp.lower, -qp.upper), jnp.abs(qp.spread(qp.total))),
+        ],
     )
+    limit = jnp.where(excludes_zero > 0, jnp.inf, 0.1 * target_size)
+    shrink = jnp.where(wildest > limit, limit / wildest, 1)
+    best = _judge(qp, shrink * start, shrink * weights, shrink * scores)
+    centre = jnp.where(target_size > 0, 2 * target_size, best.violation) * total_slack / count
     slack = jnp.where(bounded, slack, 1)
     return State(
         iterate=Iterate(
@@ -157,6 +171,7 @@ def init(algebra: Algebra, qp: QP) -> State:
         misses=jnp.asarray(0, int),
         stalled=jnp.asarray(0, int),
         iterations=jnp.asarray(0, int),
+        struggles=jnp.asarray(False),
         diverged=jnp.asarray(False),
         done=~(best.violation > 0),
     )
@@ -185,11 +200,13 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
         slack,
         old.dual * (1 + length * direction.dual_rate),
     )
-    gap, size, noise, descent = masked_sums(
+    score_errors = _EPS * jnp.abs(old.coef) * state.curvature
+    gap, size, score_error, unbounded_error, descent = masked_sums(
         qp.lower < qp.upper,
         row_sums(new.slack * new.dual),
         jnp.abs(new.coef),
-        jnp.where(jnp.isinf(qp.upper - qp.lower), _EPS * jnp.abs(old.coef) * state.curvature, 0),
+        score_errors,
+        jnp.where(jnp.isinf(qp.upper - qp.lower), score_errors, 0),
         old.coef * (residual - qp.target / 2),
     )
     sound = jnp.isfinite(gap + size)
@@ -201,8 +218,7 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     least_dual = jnp.where(state.misses >= _STRICT_ROUNDINGS, tol / 4, 0)
     coef = jnp.where(near, _round_to_bounds(qp, old, direction, least_dual), new.coef)
     weights = jnp.where(near, old.weights + direction.weights, new.weights)
-    coef, weights = _reconcile(algebra, qp, solve, coef, weights, jnp.where(closed, tol, jnp.inf))
-    found = _judge(qp, coef, weights, algebra.scores(row_sums(coef), weights))
+    found = _candidate(algebra, qp, solve, coef, weights, jnp.where(closed, tol, jnp.inf))
 
     # The KKT violation says little about a point until the last steps. Within tol, a later point
     # is better: it has more of its variables at their bounds.
@@ -215,10 +231,11 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
     solved = best.violation <= jnp.where(closed, tol, 0)
 
     # On an unbounded problem the coefficients grow until their rounding error rivals the targets.
-    diverged = (noise > 0.01 * state.target_size) & (descent > 0)
+    diverged = (unbounded_error > 0.01 * state.target_size) & (descent > 0)
     idle = (gap <= 1e-6 * small_gap) & (best.violation >= 0.9 * state.best.violation)
     stalled = jnp.where(idle, state.stalled + 1, 0)
     ridge = jnp.where(sound, state.ridge, 100 * state.ridge)
+    magnified = score_error > 1e-3 * tol
     iterations = state.iterations + 1
     stuck = (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (iterations >= MAX_ITERATIONS)
     return state._replace(
@@ -228,6 +245,9 @@ def step(algebra: Algebra, qp: QP, state: State, tol: float | Array) -> State:
         misses=state.misses + closed,
         stalled=stalled,
         iterations=iterations,
+        struggles=state.struggles
+        | ~sound
+        | (closed & (magnified | (state.misses >= _STRICT_ROUNDINGS - 1))),
         diverged=diverged,
         done=solved | stuck | diverged,
     )
@@ -313,29 +333,39 @@ def _direction(
 
 
 def _round_to_bounds(qp: QP, point: Iterate, direction: _Direction, least_dual: Array) -> Array:
-    """The predicted optimum, with its non-free variables exactly at their bounds."""
+    """The predicted optimum, with its non-free variables exactly at their bounds.
+
+    A variable whose dual is below `least_dual` counts as free.
+    """
     # A bound is active if its slack falls faster than its dual: Tapia's test, which has no scale.
     active = (direction.slack_rate < direction.dual_rate) & (point.dual > least_dual)
     coef = point.coef + direction.coef
     return jnp.where(active[0], qp.lower, jnp.where(active[1], qp.upper, coef))
 
 
-def _reconcile(
+def _candidate(
     algebra: Algebra, qp: QP, solve: Solve, coef: Array, weights: Array, tol: Array
-) -> tuple[Array, Array]:
-    """Feasible coefficients near `coef`, and weights that agree with them to within rounding.
+) -> Candidate:
+    """A feasible point near `coef`, with weights as near to `weights` as rounding error allows."""
+    coef, rounding = restore_sums(qp, jnp.clip(coef, qp.lower, qp.upper)), jnp.zeros_like(weights)
+    if algebra.safeguarded:
+        rounding = algebra.rounding(row_sums(coef))
+        coef, weights = _project(algebra, qp, solve, coef, weights, rounding, tol)
+    if weights.size and len(coef) == 2:  # in the weights, an offset magnifies this sum
+        coef = restore_net_sum(qp, coef)
+    summed = algebra.weights(row_sums(coef)) + algebra.base_weights
+    weights = jnp.clip(weights, summed - rounding, summed + rounding)
+    return _judge(qp, coef, weights, algebra.scores(row_sums(coef), weights))
 
-    A large column magnifies any move of a coefficient. So the free variables make up for the
-    mismatch, until what is left of it can move no score by `tol`. The weights take up the rest.
+
+def _project(
+    algebra: Algebra, qp: QP, solve: Solve, coef: Array, weights: Array, rounding: Array, tol: Array
+) -> tuple[Array, Array]:
+    """Move the free variables until the mismatch beyond `rounding` can move no score by `tol`.
+
+    Putting a variable on its bound changes Hᵀc, and a large column magnifies that change.
     """
-    coef = restore_sums(qp, jnp.clip(coef, qp.lower, qp.upper))
-    if not weights.size:
-        return coef, weights
-    c = row_sums(coef)
-    rounding, sum_rounding = (
-        algebra.rounding(c),
-        SUM_ROUNDING * masked_sums(qp.members, abs(coef))[0],
-    )
+    sum_rounding = SUM_ROUNDING * masked_sums(qp.members, jnp.abs(coef))[0]
     longest_row = jnp.sqrt(algebra.diagonal.max())
 
     def unfinished(carry: tuple) -> Array:
@@ -345,7 +375,7 @@ def _reconcile(
         return due & (count < _PROJECTIONS)
 
     # The moves are summed apart from `coef`: measured anew, the mismatch would gain fresh noise.
-    def project(carry: tuple) -> tuple:
+    def move_once(carry: tuple) -> tuple:
         count, moved, change, mismatch, deficit = carry
         move, w_move, _ = solve(jnp.zeros_like(coef), mismatch, deficit)
         move = jnp.clip(move, qp.lower - coef - moved, qp.upper - coef - moved)
@@ -354,16 +384,12 @@ def _reconcile(
         deficit -= masked_sums(qp.members, move)[0]
         return count + 1, moved + move, change + w_move, mismatch, deficit
 
-    mismatch = algebra.weights(c) + algebra.base_weights - weights
+    mismatch = algebra.weights(row_sums(coef)) + algebra.base_weights - weights
     first = 0, jnp.zeros_like(coef), jnp.zeros_like(weights), mismatch, jnp.zeros_like(qp.total)
-    _, moved, change, _, deficit = lax.while_loop(unfinished, project, first)
+    _, moved, change, _, deficit = lax.while_loop(unfinished, move_once, first)
     feasible = (jnp.abs(deficit) <= sum_rounding).all()
-    coef = jnp.where(feasible, jnp.clip(coef + moved, qp.lower, qp.upper), coef)
-    if len(coef) == len(qp.total) == 2:  # only a tube of no width leaves both sides free
-        coef = restore_net_sum(qp, coef)
-    summed = algebra.weights(row_sums(coef)) + algebra.base_weights
-    weights = jnp.where(feasible, weights + change, weights)
-    return coef, jnp.clip(weights, summed - rounding, summed + rounding)
+    projected = jnp.clip(coef + moved, qp.lower, qp.upper), weights + change
+    return _choose(feasible, projected, (coef, weights))
 
 
 def _judge(qp: QP, coef: Array, weights: Array, scores: Array) -> Candidate:

@@ -33,10 +33,13 @@ _PROBES = 4  # they fall short by a factor of 100 once in 5,000 times
 _CG_REDUCTION, _CG_STEPS = 1e-2, 1000  # the next interior-point step corrects what is left
 
 
-def by_normal_equations(H: Columns, norms: Array, scaling: Array, members: Array) -> Solve:
+def by_normal_equations(
+    H: Columns, norms: Array, scaling: Array, members: Array, safeguarded: bool
+) -> Solve:
     """For L = 0. Each group of `members` joins H as a column, and its offset joins w.
 
-    `norms` bounds the squared lengths of H's rows.
+    `norms` bounds the squared lengths of H's rows. Unless `safeguarded`, it breaks down where only
+    a QR factorisation would do.
     """
     (rows, width), indicators = H.shape, members.astype(float)
     normal = H.normal_matrix(row_sums(scaling), (row_sums(scaling) * norms).sum())
@@ -61,9 +64,12 @@ def by_normal_equations(H: Columns, norms: Array, scaling: Array, members: Array
         # Large columns that are collinear on the free rows leave this factor no digits. A QR
         # factorisation is slower, but does not square the condition number.
         accurate = _NORMAL_ROUNDING * _condition(lower, diagonal) < _LARGEST_ERROR
-        lower = lax.cond(
-            accurate, lambda: lower, lambda: fold_tiles(H, add_rows, jnp.diag(penalty))
-        )
+        factor = lower
+
+        def by_qr() -> Array:
+            return fold_tiles(H, add_rows, jnp.diag(penalty)) if safeguarded else factor * jnp.nan
+
+        lower = lax.cond(accurate, lambda: factor, by_qr)
 
     def solve(right: Array, mismatch: Array, sums: Array) -> tuple[Array, Array, Array]:
         scaled = scaling * right
@@ -108,6 +114,7 @@ def by_conjugate_gradients(
     light_product: Callable[[Array], Array],
     light_diagonal: Array,
     scaling: Array,
+    safeguarded: bool,
 ) -> RowSolve:
     """For an L known by its products. The preconditioner is the system with L's diagonal for L.
 
@@ -117,7 +124,7 @@ def by_conjugate_gradients(
     stiffness = jnp.where(scaling > 0, 1 / scaling, 0)
     damped = scaling / (1 + scaling * light_diagonal)
     no_groups = jnp.zeros((0, 1, len(scaling)), bool)
-    precondition = by_normal_equations(H, norms, damped[None], no_groups)
+    precondition = by_normal_equations(H, norms, damped[None], no_groups, safeguarded)
 
     def iterate(carry: tuple) -> tuple:
         count, c, w, residual, mismatch, direction, w_direction, last_size, first_size = carry

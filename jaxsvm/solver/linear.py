@@ -59,6 +59,10 @@ class State(NamedTuple):
         return self.method.iterations
 
     @property
+    def struggles(self) -> Array:
+        return self.method.struggles
+
+    @property
     def violation(self) -> Array:
         """The KKT violation of what `finish` would return now. It falls in the last steps."""
         return self.method.best.violation
@@ -72,9 +76,9 @@ def init(X: Rows, qp: QP) -> State:
     return State(features, diagonal, method)
 
 
-def step(X: Rows, qp: QP, state: State, tol: float | Array) -> State:
-    """Take one interior-point step."""
-    algebra = _algebra(X, qp, state.features, state.diagonal)
+def step(X: Rows, qp: QP, state: State, tol: float | Array, safeguarded: bool = True) -> State:
+    """Take one interior-point step. Until the state `struggles`, it need not be `safeguarded`."""
+    algebra = _algebra(X, qp, state.features, state.diagonal, safeguarded)
     return state._replace(method=interior.step(algebra, qp, state.method, tol))
 
 
@@ -98,22 +102,26 @@ def _prepare(X: Rows, takes_part: Array) -> _Features:
     fits_copy = rows * width <= _LARGEST_COPY
     if isinstance(X, SparseRows) and width <= _NARROW and fits_copy:
         X = sparse.take_columns(X, jnp.arange(width))
-    origin, is_sparse = nearest_to_zero(X, takes_part), isinstance(X, SparseRows)
-    whole = shifted(X, origin)
-    if width <= (_WIDE if is_sparse else min(max(rows, _NARROW), _LARGEST_FACTOR)):
-        # Products with a copy are four times as fast.
-        copy = whole.transposed() if isinstance(whole, DenseColumns) and fits_copy else None
+    if width <= (_WIDE if isinstance(X, SparseRows) else min(max(rows, _NARROW), _LARGEST_FACTOR)):
+        origin, copy = nearest_to_zero(X, takes_part), None
+        if fits_copy and not isinstance(X, SparseRows):
+            copy = DenseColumns(X, origin).transposed()  # products with it are four times as fast
         return _Features(origin, None, copy, None, jnp.zeros(rows))
 
-    Z = whole.stored - origin[None] if isinstance(whole, DenseColumns) else whole.X
-    squares = as_given(replace(Z, values=Z.values**2) if isinstance(Z, SparseRows) else Z**2)
+    # A sparse column with an offset is among the heavy ones, so only they need an origin.
+    if isinstance(X, SparseRows):
+        origin, squares = jnp.zeros(width), as_given(replace(X, values=X.values**2))
+    else:
+        origin = nearest_to_zero(X, takes_part)
+        squares = as_given((X - origin[None]) ** 2)
     count = min(_HEAVY, max(_LARGEST_COPY // rows, 1))
     columns = lax.top_k(squares.rmatvec(takes_part.astype(float)), count)[1]
-    is_light, gram = jnp.ones(width).at[columns].set(0), None
-    if not is_sparse and rows <= _LARGEST_FACTOR:
-        light = sparse.scale_columns(Z, is_light)
+    heavy, is_light = sparse.take_columns(X, columns), jnp.ones(width).at[columns].set(0)
+    heavy_origin, gram = nearest_to_zero(heavy, takes_part), None
+    if not isinstance(X, SparseRows) and rows <= _LARGEST_FACTOR:
+        light = (X - origin[None]) * is_light[None]
         gram = sparse.inner(light, light)
-    copy = sparse.take_columns(Z, columns).T
+    origin, copy = origin.at[columns].set(heavy_origin), (heavy - heavy_origin[None]).T
     return _Features(origin, columns, copy, gram, squares.matvec(is_light))
 
 
@@ -123,18 +131,25 @@ def _heavy_part(X: Rows, features: _Features) -> Columns:
     return DenseColumns(features.copy, features.heavy_origin, is_copy=True)
 
 
+def _light_part(X: Rows, features: _Features) -> Columns:
+    """A matrix whose light columns are those of the shifted X."""
+    return as_given(X) if isinstance(X, SparseRows) else shifted(X, features.origin)
+
+
 def _light_weights(X: Rows, features: _Features, c: Array, total: float | Array) -> Array:
     """Xᵀc for a c that sums to `total`, with 0 in the heavy columns."""
-    w = shifted(X, features.origin).rmatvec(c) + total * features.origin
+    w = _light_part(X, features).rmatvec(c) + total * features.origin
     return w.at[features.columns].set(0)
 
 
-def _algebra(X: Rows, qp: QP, features: _Features, diagonal: Array) -> interior.Algebra:
-    heavy, whole = _heavy_part(X, features), shifted(X, features.origin)
+def _algebra(
+    X: Rows, qp: QP, features: _Features, diagonal: Array, safeguarded: bool = False
+) -> interior.Algebra:
+    heavy = _heavy_part(X, features)
     base_weights = qp.total.sum() * features.heavy_origin
 
     def light_scores(c: Array, total: float | Array = 0.0) -> Array:
-        return whole.matvec(_light_weights(X, features, c, total))
+        return _light_part(X, features).matvec(_light_weights(X, features, c, total))
 
     def scores(c: Array, w: Array) -> Array:
         if features.columns is None:
@@ -147,12 +162,12 @@ def _algebra(X: Rows, qp: QP, features: _Features, diagonal: Array) -> interior.
 
     def factor(qp: QP, scaling: Array) -> kkt_system.Solve:
         if features.columns is None:
-            return kkt_system.by_normal_equations(heavy, diagonal, scaling, qp.members)
+            return kkt_system.by_normal_equations(heavy, diagonal, scaling, qp.members, safeguarded)
         if features.gram is not None and features.copy is not None:
             solve_rows = kkt_system.by_gram(features.copy, features.gram, row_sums(scaling))
         else:
             solve_rows = kkt_system.by_conjugate_gradients(
-                heavy, diagonal, light_scores, features.light_norms, row_sums(scaling)
+                heavy, diagonal, light_scores, features.light_norms, row_sums(scaling), safeguarded
             )
         return kkt_system.with_groups(qp, scaling, solve_rows, len(features.columns))
 
@@ -166,4 +181,5 @@ def _algebra(X: Rows, qp: QP, features: _Features, diagonal: Array) -> interior.
         scores=scores,
         factor=factor,
         correctors=0 if iterative else 2,
+        safeguarded=safeguarded,
     )
