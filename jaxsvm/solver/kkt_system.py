@@ -60,16 +60,14 @@ def by_normal_equations(
         sides = [jnp.vstack([tile, own[:, k]]) * root[None] for k, root in enumerate(roots)]
         return _triangle(jnp.hstack([lower, *sides]))
 
+    def by_qr(lower: Array) -> Array:
+        return fold_tiles(H, add_rows, jnp.diag(penalty)) if safeguarded else lower * jnp.nan
+
     if isinstance(H, DenseColumns) or rows * width**2 <= _LARGEST_SPARSE_QR:
         # Large columns that are collinear on the free rows leave this factor no digits. A QR
         # factorisation is slower, but does not square the condition number.
         accurate = _NORMAL_ROUNDING * _condition(lower, diagonal) < _LARGEST_ERROR
-        factor = lower
-
-        def by_qr() -> Array:
-            return fold_tiles(H, add_rows, jnp.diag(penalty)) if safeguarded else factor * jnp.nan
-
-        lower = lax.cond(accurate, lambda: factor, by_qr)
+        lower = lax.cond(accurate, lambda lower: lower, by_qr, lower)
 
     def solve(right: Array, mismatch: Array, sums: Array) -> tuple[Array, Array, Array]:
         scaled = scaling * right

@@ -19,6 +19,8 @@ from jaxsvm.tiles import origin_of
 _LEAST_ROWS, _ROUNDS = 50_000, 4
 _TILE_ENTRIES = 1 << 16
 
+SolvePart = Callable[[np.ndarray, QP], Solution]
+
 
 def suits(rows: int, features: int, goal: Goal) -> bool:
     """Whether the parts would take less time than the whole, and cannot run out of steps."""
@@ -36,12 +38,13 @@ def is_final(solution: Solution) -> bool:
 
 
 def solutions(
-    X: np.ndarray, qp: QP, goal: Goal, solve_part: Callable[[np.ndarray, QP], Solution]
+    X: np.ndarray, qp: QP, goal: Goal, solve_part: SolvePart, rough: Solution | None = None
 ) -> Iterator[Solution]:
-    """The sample's solution, which oversteps the bounds, and then better ones.
+    """The sample's solution, which oversteps the bounds, and then ever better feasible ones.
 
-    They end without a final one if a part is stopped, or if only the whole will do, as when no
-    hyperplane beats a constant, and so most rows lie on the margin.
+    Given the first as `rough`, they start after it. They end without a final one if a part is
+    stopped, or if only the whole will do, as when no hyperplane beats a constant, and so most rows
+    lie on the margin.
     """
     size = _part_size(*X.shape)
     # Coefficients that sum to 0 allow a shift, and then the merged rows lose no digits.
@@ -59,12 +62,20 @@ def solutions(
 
     rows, part = _sample(qp, size)
     sample = X[rows] - origin
-    found, scores = solve_and_score(sample, part)
-    coef, offset = np.zeros_like(qp.target), found.offset - origin @ found.weights
-    coef[:, rows] = found.coef
-    # The sample's optimum is not the whole's. But if it has no hard margin, neither has the whole.
-    info = found.info.replace(code=found.info.code or np.float64(Status.STALLED))
-    yield found._replace(coef=coef, scores=scores, offset=offset, safe_offset=offset, info=info)
+    if rough is None:
+        found, scores = solve_and_score(sample, part)
+        coef, offset = np.zeros_like(qp.target), found.offset - origin @ found.weights
+        coef[:, rows] = found.coef
+        # The sample's optimum is not the whole's. But if it has no hard margin, nor has the whole.
+        code = found.info.code or np.float64(Status.STALLED)
+        rough = found._replace(
+            coef=coef,
+            scores=scores + origin @ found.weights,
+            offset=offset,
+            safe_offset=offset,
+            info=found.info.replace(code=code, duality_gap=np.float64(np.inf)),
+        )
+        yield rough
 
     # An error in the hyperplane moves the score of a far row more than that of a near one.
     inverse = np.nan_to_num(1 / np.mean(sample * sample, 0), posinf=0)
@@ -73,8 +84,8 @@ def solutions(
     )
 
     # Each variable has one bound at 0. `side` is 1 if it is expected at the other, or else -1.
-    far, steps, slack = qp.lower + qp.upper, found.info.steps, np.inf
-    pull = np.sign(far) * (qp.target - scores - qp.spread(found.offset))
+    far, steps, slack = qp.lower + qp.upper, rough.info.steps, np.inf
+    pull, best = np.sign(far) * (qp.target - rough.scores - qp.spread(rough.offset)), rough
     side = np.where((pull > 0) & np.isfinite(far), 1, -1)
     for _ in range(_ROUNDS):
         slack = np.minimum(slack, np.where(far == 0, np.inf, side * pull).min(0) / reach)
@@ -100,7 +111,23 @@ def solutions(
         whole = summarise(
             qp, goal, coef, scores, doubt=doubt, curvature=0.0, steps=steps, failure=failure
         )
-        yield whole._replace(weights=found.weights, fragility=abs(scores).max())
+        best = better(best, whole._replace(weights=found.weights, fragility=abs(scores).max()))
+        yield best
+
+
+def better(earlier: Solution, later: Solution) -> Solution:
+    """The later solution, unless it is not final and has the greater duality gap."""
+    worse = later.info.duality_gap > earlier.info.duality_gap
+    return earlier if worse and not is_final(later) else later
+
+
+def within_bounds(
+    X: np.ndarray, qp: QP, goal: Goal, last: Solution, solve_part: SolvePart
+) -> Solution | None:
+    """The answer of a stopped fit, or None. If `last` is the sample's, it takes one more part."""
+    if ((qp.lower <= last.coef) & (last.coef <= qp.upper)).all():
+        return last
+    return next(solutions(X, qp, goal, solve_part, last), None) if last.info.steps else None
 
 
 def _least(keys: np.ndarray, count: int) -> np.ndarray:
