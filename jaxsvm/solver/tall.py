@@ -6,8 +6,11 @@ QP is feasible for the whole, and is checked against every row.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxsvm.arrays import bucket, lots, pad_rows, pad_zeros
 from jaxsvm.solver.interior import MAX_ITERATIONS
@@ -18,6 +21,7 @@ from jaxsvm.tiles import origin_of
 
 _LEAST_ROWS, _ROUNDS = 50_000, 4
 _TILE_ENTRIES = 1 << 16
+_RUN = 64  # terms that are summed in order, with an error of a few last digits
 
 SolvePart = Callable[[np.ndarray, QP], Solution]
 
@@ -60,6 +64,12 @@ def solutions(
         found = solve_part(pad_rows(rows, size), part)
         return found, np.concatenate([np.einsum("ij,j->i", T, found.weights) for _, T in tiles()])
 
+    def judge(coef: Any, scores: Any, steps: Array, failure: ArrayLike) -> Solution:
+        doubt = 2.0**-52 * abs(scores)[None]
+        return summarise(
+            qp, goal, coef, scores, doubt=doubt, curvature=0.0, steps=steps, failure=failure
+        )
+
     rows, part = _sample(qp, size)
     sample = X[rows] - origin
     if rough is None:
@@ -68,12 +78,12 @@ def solutions(
         coef[:, rows] = found.coef
         # The sample's optimum is not the whole's. But if it has no hard margin, nor has the whole.
         code = found.info.code or np.float64(Status.STALLED)
+        scores, gap = scores + origin @ found.weights, np.float64(np.inf)
+        if _is_within(qp, coef):
+            gap = judge(coef, scores, found.info.steps, code).info.duality_gap
+        info = found.info.replace(code=code, duality_gap=gap)
         rough = found._replace(
-            coef=coef,
-            scores=scores + origin @ found.weights,
-            offset=offset,
-            safe_offset=offset,
-            info=found.info.replace(code=code, duality_gap=np.float64(np.inf)),
+            coef=coef, scores=scores, offset=offset, safe_offset=offset, info=info
         )
         yield rough
 
@@ -95,7 +105,7 @@ def solutions(
         part, shares = _merge(qp, rows, expected)
         if (slack < 0).sum() > len(rows) or not _is_feasible(part):
             break
-        merged = sum(np.einsum("ksi,ij->kj", shares[..., at], T) for at, T in tiles())
+        merged = _pairwise_sum([_weighted_sums(shares[..., at].sum(1), T) for at, T in tiles()])
         found, scores = solve_and_score(np.vstack([merged, X[rows] - origin]), part)
         if found.info.code == Status.ITERATION_LIMIT:
             break
@@ -106,11 +116,7 @@ def solutions(
         coef = expected * np.where(expected > 0, filled[:, :1], filled[:, 1:])
         coef[:, rows] = found.coef[:, 2:]
         scores, steps = scores + origin @ found.weights, steps + found.info.steps
-        doubt = 2.0**-52 * abs(scores)[None]
-        failure = found.info.code or Status.STALLED.value
-        whole = summarise(
-            qp, goal, coef, scores, doubt=doubt, curvature=0.0, steps=steps, failure=failure
-        )
+        whole = judge(coef, scores, steps, found.info.code or Status.STALLED.value)
         best = better(best, whole._replace(weights=found.weights, fragility=abs(scores).max()))
         yield best
 
@@ -121,13 +127,31 @@ def better(earlier: Solution, later: Solution) -> Solution:
     return earlier if worse and not is_final(later) else later
 
 
+def may_lose_to_a_constant(solution: Solution) -> bool:
+    """With a weak signal, the optimum of a part can be far from that of the whole."""
+    return solution.info.steps > 0 and solution.info.duality_gap > abs(solution.info.objective)
+
+
 def within_bounds(
     X: np.ndarray, qp: QP, goal: Goal, last: Solution, solve_part: SolvePart
 ) -> Solution | None:
     """The answer of a stopped fit, or None. If `last` is the sample's, it takes one more part."""
-    if ((qp.lower <= last.coef) & (last.coef <= qp.upper)).all():
+    if _is_within(qp, last.coef):
         return last
     return next(solutions(X, qp, goal, solve_part, last), None) if last.info.steps else None
+
+
+def _weighted_sums(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """weights @ rows, in short runs: the errors of one long sum of equal terms would pile up."""
+    whole = len(rows) // _RUN * _RUN
+    runs = weights[:, :whole].reshape(len(weights), -1, _RUN).swapaxes(0, 1)
+    sums = runs @ rows[:whole].reshape(-1, _RUN, rows.shape[1])
+    return _pairwise_sum(sums) + weights[:, whole:] @ rows[whole:]
+
+
+def _pairwise_sum(terms: np.ndarray | list[np.ndarray]) -> np.ndarray:
+    """The sum over the first axis. NumPy sums in pairs only along a contiguous one."""
+    return np.ascontiguousarray(np.moveaxis(np.asarray(terms), 0, -1)).sum(-1)
 
 
 def _least(keys: np.ndarray, count: int) -> np.ndarray:
@@ -156,6 +180,10 @@ def _merge(qp: QP, rows: np.ndarray, expected: np.ndarray) -> tuple[QP, np.ndarr
     return QP._make(
         [*(np.hstack([two, values[:, rows]]) for two, values in pairs), qp.total]
     ), shares
+
+
+def _is_within(qp: QP, coef: np.ndarray) -> bool:
+    return bool(((qp.lower <= coef) & (coef <= qp.upper)).all())
 
 
 def _is_feasible(qp: QP) -> bool:
