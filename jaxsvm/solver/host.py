@@ -83,9 +83,7 @@ class Solver:
                     qp, goal._replace(max_steps=0.0) if stop else goal, start, tolerance
                 )
             elif alone and is_linear(self.kernel):
-                solution = self._solve_tall(given, goal, monitor) or _solve_linear(
-                    place, self._padded, qp, goal, monitor
-                )
+                solution = self._solve_by_interior(given, qp, goal, monitor)
                 stop = monitor.reason_to_stop()
             else:
                 both = map(place.scatter, known or np.zeros((2, self.count)))
@@ -160,22 +158,35 @@ class Solver:
             return solution._replace(weights=run(rmatvec, self._padded, solution.coef.sum(0)))
         return solution
 
+    def _solve_by_interior(self, given: QP, qp: QP, goal: Goal, monitor: Monitor) -> Solution:
+        """The linear kernel: by parts if the data is tall, and whole if they do not settle it."""
+        best = self._solve_tall(given, goal, monitor)
+        if best is not None:
+            keep = monitor.reason_to_stop() and not tall.may_lose_to_a_constant(best)
+            if keep or tall.is_final(best):
+                return best
+        whole = _solve_linear(self.place, self._padded, qp, goal, monitor)
+        return whole if best is None else tall.better(best, whole)
+
     def _solve_tall(self, qp: QP, goal: Goal, monitor: Monitor) -> Solution | None:
         if not isinstance(self.X, np.ndarray) or not tall.suits(self.count, self.X.shape[1], goal):
             return None
 
-        def solve_part(X: np.ndarray, part: QP) -> Solution:
+        def solve_part(X: np.ndarray, part: QP, monitor: Monitor = monitor) -> Solution:
             return jax.device_get(_solve_linear(self.place, jax.device_put(X), part, goal, monitor))
 
-        best = None
-        try:
-            with np.errstate(all="ignore"):
-                for best in tall.solutions(self._own_rows(), qp, goal, solve_part):
+        X, best = self._own_rows(), None
+        with np.errstate(all="ignore"):
+            try:
+                for best in tall.solutions(X, qp, goal, solve_part):
                     if tall.is_final(best) or monitor.reason_to_stop():
-                        return best
-        except KeyboardInterrupt:
-            monitor.interrupted = True
-        return best if monitor.reason_to_stop() else None
+                        break
+            except KeyboardInterrupt:
+                monitor.interrupted = True
+            if best is None or tall.is_final(best) or not monitor.reason_to_stop():
+                return best
+            untimed = functools.partial(solve_part, monitor=Monitor(progress=False))
+            return tall.within_bounds(X, qp, goal, best, untimed)
 
     def _solve_large(
         self, qp: QP, goal: Goal, start: tuple, tolerance: float, monitor: Monitor
@@ -255,7 +266,9 @@ def _solve_linear(place: Any, X: Any, qp: QP, goal: Goal, monitor: Monitor) -> S
             if monitor.reason_to_stop():
                 break
             before = int(state.iterations)
-            state = run(_linear_advance, X, qp, goal, state, features, pace.begin())
+            given = X, qp, goal, state, features, pace.begin()
+            # Ordinary data never needs the safeguards, and is spared the time to compile them.
+            state = run(_linear_advance, *given, safeguarded=bool(state.struggles))
             pace.end(int(state.iterations) - before)
             monitor.report(float(state.violation), goal.aim)
     except KeyboardInterrupt:
@@ -263,9 +276,11 @@ def _solve_linear(place: Any, X: Any, qp: QP, goal: Goal, monitor: Monitor) -> S
     return run(steps.linear_finish, X, qp, goal, state._replace(features=features))
 
 
-def _linear_advance(X: Any, qp: QP, goal: Goal, state: Any, features: Any, count: Any) -> Any:
+def _linear_advance(
+    X: Any, qp: QP, goal: Goal, state: Any, features: Any, count: Any, safeguarded: bool
+) -> Any:
     # The features, which may hold a copy of X, stay out of the result so as not to be copied.
-    state = steps.linear_advance(X, qp, goal, state._replace(features=features), count)
+    state = steps.linear_advance(X, qp, goal, state._replace(features=features), count, safeguarded)
     return state._replace(features=None)
 
 

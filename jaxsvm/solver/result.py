@@ -88,7 +88,9 @@ def summarise(
     objective, duality_gap, free_squares = team.reduce(terms)[0]
 
     unit = goal.unit(offset)
-    code = xp.where((least - greatest).max() <= ALLOWANCE * goal.tol * unit, 0, failure)
+    # A wide margin divides the scores' rounding error too, so the verdict allows for it.
+    scale = xp.where(goal.per_margin, xp.maximum(unit, (offset[-1] - offset[0]) / 2), unit)
+    code = xp.where((least - greatest).max() <= ALLOWANCE * goal.tol * scale, 0, failure)
     no_margin = (unit <= _LEAST_MARGIN) & ((code == 0) | (code == Status.STALLED.value))
     code = xp.where(no_margin, Status.NO_MARGIN.value, code)
     code = xp.where(xp.isfinite(objective + curvature), code, Status.OVERFLOW.value)

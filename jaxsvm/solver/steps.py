@@ -107,14 +107,20 @@ def linear_at_once(X: Any, qp: QP, goal: Goal) -> Solution:
     return linear_finish(X, qp, goal, linear_advance(X, qp, goal, linear.init(X, qp), math.inf))
 
 
-def linear_advance(X: Any, qp: QP, goal: Goal, state: linear.State, steps: Any) -> linear.State:
-    """Take up to `steps` interior-point steps."""
+def linear_advance(
+    X: Any, qp: QP, goal: Goal, state: linear.State, steps: Any, safeguarded: bool = True
+) -> linear.State:
+    """Take up to `steps` interior-point steps. Unless `safeguarded`, stop once they struggle."""
     last = jnp.minimum(state.iterations + steps, goal.max_steps)
 
     def step(state: linear.State) -> linear.State:
-        return linear.step(X, qp, state, goal.aim * goal.unit(state.method.iterate.offset))
+        tol = goal.aim * goal.unit(state.method.iterate.offset)
+        return linear.step(X, qp, state, tol, safeguarded)
 
-    return lax.while_loop(lambda state: ~state.done & (state.iterations < last), step, state)
+    def goes_on(state: linear.State) -> Array:
+        return ~state.done & (state.iterations < last) & (safeguarded | ~state.struggles)
+
+    return lax.while_loop(goes_on, step, state)
 
 
 def linear_finish(X: Any, qp: QP, goal: Goal, state: linear.State) -> Solution:

@@ -100,6 +100,14 @@ def test_a_tube_of_no_width_beside_an_offset():
     np.testing.assert_allclose(jaxsvm.predict(model, X), y, atol=2e-3)
 
 
+def test_nu_classifier_with_a_huge_margin():
+    X = weak_signal()[0]
+    X, y = 1e6 * X, np.sign(X[:, 1])
+    model = jaxsvm.fit_nu_svc(Linear(), X, y, nu=0.8)
+    assert model.info.converged
+    check_kkt(model, X, y, nu=0.8)
+
+
 def test_one_class_around_the_origin():
     X = spoil(weak_signal()[0], "large column")
     model = jaxsvm.fit_one_class(Linear(), X)

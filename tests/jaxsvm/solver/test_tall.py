@@ -1,5 +1,7 @@
 """The linear kernel on tall data, judged from the coefficients with the reference's kernel."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import jaxsvm
 import reference
 from jaxsvm.kernels import Linear
 from jaxsvm.solver import host, tall
-from jaxsvm.testing import check_kkt
+from jaxsvm.testing import check_kkt, kkt_violation
 from tests.problems import PARAMETERS, clouds, fit
 
 ROWS = 3000
@@ -76,7 +78,8 @@ def test_a_part_proves_that_there_is_no_hard_margin(sizes):
 
 
 def check_rough(model, X):
-    """The sample's hyperplane, which its coefficients describe too."""
+    """A hyperplane near the best, which feasible coefficients describe too."""
+    assert kkt_violation(model, X, Y) < np.inf
     best = jaxsvm.fit_svc(Linear(), X, Y)
     assert np.linalg.norm(model.weights - best.weights) < np.linalg.norm(best.weights) / 2
     assert (jaxsvm.predict(model, X) == jaxsvm.predict(best, X)).mean() > 0.9
@@ -85,12 +88,35 @@ def check_rough(model, X):
 
 def test_a_time_limit_keeps_the_last_finished_part(sizes, monkeypatch):
     def passed(_):
-        return jaxsvm.Status.TIME_LIMIT if len(sizes) == 2 else None
+        return jaxsvm.Status.TIME_LIMIT if len(sizes) >= 3 else None
 
+    monkeypatch.setattr(tall, "_part_size", lambda *_: 256)  # too few to finish in one round
     monkeypatch.setattr(host.Monitor, "reason_to_stop", passed)
     with pytest.warns(jaxsvm.ConvergenceWarning, match="time limit"):
         model = jaxsvm.fit_svc(Linear(), X + 5, Y)
+    monkeypatch.undo()
     check_rough(model, X + 5)
+
+
+@pytest.mark.parametrize("task", ["svc", "nu_svr", "one_class"])
+def test_a_fit_stopped_after_its_sample_is_feasible(task, monkeypatch):
+    def expire(monitor):
+        return jaxsvm.Status.TIME_LIMIT if monitor in expired else None
+
+    def solve_then_expire(*arguments):
+        solution = solve(*arguments)
+        expired.append(arguments[-1])
+        return solution
+
+    expired, solve = [], host._solve_linear
+    monkeypatch.setattr(host.Monitor, "reason_to_stop", expire)
+    monkeypatch.setattr(host, "_solve_linear", solve_then_expire)
+    y = X @ [1, 2, 3] + NOISE if task == "nu_svr" else Y
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jaxsvm.ConvergenceWarning)
+        model = fit(task, Linear(), X + 3, y, **PARAMETERS[task])
+    assert kkt_violation(model, X + 3, y, **PARAMETERS[task]) < np.inf
+    assert model.info.iterations > 0
 
 
 def test_no_time_at_all_leaves_a_model(sizes):
@@ -102,8 +128,10 @@ def test_no_time_at_all_leaves_a_model(sizes):
 
 def test_ctrl_c_between_parts_leaves_a_model(monkeypatch):
     def interrupt(*_):
+        monkeypatch.setattr(tall, "_merge", merge)
         raise KeyboardInterrupt
 
+    merge = tall._merge
     monkeypatch.setattr(tall, "_merge", interrupt)
     with pytest.raises(jaxsvm.FitInterrupted) as caught:
         jaxsvm.fit_svc(Linear(), X, Y)
