@@ -17,7 +17,7 @@ from jaxsvm.arrays import bucket, pad_rows, pad_zeros, take
 from jaxsvm.distances import product_error
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Precomputed, is_linear
-from jaxsvm.model import Model, combine
+from jaxsvm.model import Model, combine, in_numpy
 from jaxsvm.precision import float64
 from jaxsvm.solver.geometry import has_light_features
 from jaxsvm.solver.placement import check_mesh
@@ -37,13 +37,16 @@ _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 def on_host(model: Model) -> Model:
     """The model, checked, with NumPy leaves. One that came out of a transform has JAX arrays."""
     _remember(model, "checked", lambda: Checks().kernel(model.kernel, model.n_features))
-    if isinstance(model.dual_coef, np.ndarray) and not isinstance(model.support_vectors, Array):
+    has_numpy = isinstance(model.dual_coef, np.ndarray) and not isinstance(
+        model.support_vectors, Array
+    )
+    if has_numpy and model.support_remainders is None:
         return model
-    return _remember(model, "host", lambda: jax.tree.map(np.asarray, model))
+    return _remember(model, "host", lambda: in_numpy(model))
 
 
 def evaluate(
-    model: Model, X: Any, finish: Callable | None, mesh: Mesh | None, in_numpy: bool = False
+    model: Model, X: Any, finish: Callable | None, mesh: Mesh | None, by_numpy: bool = False
 ) -> np.ndarray:
     """The scores of X, passed through `finish(scores, calibration, multiclass)` if it is given."""
     if len(model.dual_coef) == 0:
@@ -53,7 +56,7 @@ def evaluate(
     elif isinstance(model.kernel, Precomputed):
         columns = X[:, model.support_vectors[:, 0].astype(int)]
         values = combine(model, columns.T, model.dual_coef).T + model.intercept
-    elif (in_numpy or numpy_scores.beats_a_call(model, X)) and (
+    elif (by_numpy or numpy_scores.beats_a_call(model, X)) and (
         prepared := _remember(model, "numpy", lambda: numpy_scores.prepare(model))
     ):
         values = numpy_scores.scores(model, prepared, X)
@@ -69,7 +72,7 @@ def evaluate(
         return values
     if finish is voting.probabilities:
         return probabilities(values, model.calibration, model.multiclass)
-    if in_numpy or 0 < values.size <= _NUMPY_VOTES:
+    if by_numpy or 0 < values.size <= _NUMPY_VOTES:
         return finish(values)
     with _placed(model, X):
         return _in_batches(model, values, _compiled(finish, None), None)

@@ -4,6 +4,7 @@ The fast forms are here and not on the kernels' classes, so that no subclass can
 disagrees with its `__call__`.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -28,8 +29,9 @@ from jaxsvm.kernels import (
     Sum,
     built_in_type,
 )
+from jaxsvm.precision import through_float64
 from jaxsvm.sparse import Rows
-from jaxsvm.split_rows import AnyRows, rounded, split
+from jaxsvm.split_rows import AnyRows, SplitRows, rounded, split, summands
 
 # Rows in the form that `block` takes: a pytree whose leaves have one row for each point.
 Features = Any
@@ -46,7 +48,7 @@ def features(kernel: Any, X: AnyRows, origin: Array | None) -> Features:
         return features(kernel.left, X, origin), features(kernel.right, X, origin)
     if kind is Scaled:
         return features(kernel.kernel, X, origin)
-    return rounded(X)
+    return X if kind is None else rounded(X)
 
 
 def block(kernel: Any, left: Features, right: Features, tolerance: Tolerance) -> Array:
@@ -86,17 +88,37 @@ def _divided(tolerance: Tolerance, factor: Any) -> Tolerance:
     return tolerance if isinstance(tolerance, Method) else tolerance / jnp.maximum(factor, 1)
 
 
-def _pair_by_pair(kernel: Kernel, X: Rows, Z: Rows) -> Array:
-    if isinstance(X, sparse.SparseRows) or isinstance(Z, sparse.SparseRows):
+def _pair_by_pair(kernel: Kernel, X: AnyRows, Z: AnyRows) -> Array:
+    if any(isinstance(rounded(rows), sparse.SparseRows) for rows in (X, Z)):
         raise TypeError("A kernel of your own needs dense rows: pass X.toarray().")
     # A function of two points may build a vector for each pair, so rows go in batches.
-    batch = max(1, _PAIR_BATCH_ENTRIES // max(1, Z.size))
-    row = jax.checkpoint(lambda x: jax.vmap(lambda z: kernel(x, z))(Z))
+    pair, entries = kernel, Z.shape[1]
+    if isinstance(X, SplitRows) or isinstance(Z, SplitRows):
+        pair = functools.partial(_at_split_points, kernel)  # type: ignore[assignment]
+        entries += sum(map(jnp.size, jax.tree.leaves(kernel)))
+    batch = max(1, _PAIR_BATCH_ENTRIES // max(1, len(Z) * entries))
+    row = jax.checkpoint(lambda x: jax.vmap(lambda z: pair(x, z))(Z))
     with jax.default_matmul_precision("highest"):
         values = lax.map(row, X, batch_size=min(batch, len(X)))
     if values.ndim != 2:
         raise ValueError(f"A kernel must return a scalar, not shape {values.shape[2:]}.")
     return values.astype(X.dtype)
+
+
+def _at_split_points(kernel: Kernel, x: AnyRows, z: AnyRows) -> Array:
+    """The user's code cannot take a point in two parts, so it gets their sum in float64."""
+    leaves, structure = jax.tree.flatten((kernel, summands(x), summands(z)))
+    is_float = [jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in leaves]
+
+    def value(floats: list[Array], others: list[Array]) -> Array:
+        kinds = iter(others), iter(floats)
+        kernel, x, z = jax.tree.unflatten(structure, [next(kinds[flag]) for flag in is_float])
+        with jax.default_matmul_precision("highest"):
+            return kernel(sum(x), sum(z))
+
+    floats = [jnp.asarray(leaf) for leaf, flag in zip(leaves, is_float, strict=True) if flag]
+    others = [leaf for leaf, flag in zip(leaves, is_float, strict=True) if not flag]
+    return through_float64(value)(floats, others)
 
 
 def lipschitz(kernel: Kernel) -> float:
@@ -123,11 +145,9 @@ def approximate_block(kernel: Any, left: Points, right: Points) -> Array:
 
 def for_transform(kernel: Kernel, X: Rows) -> AnyRows:
     """Concrete rows in a form whose distances survive `to_ambient`."""
-    return split(X) if _has_distances(kernel) else X
+    return split(X) if _may_subtract(kernel) else X
 
 
-def _has_distances(kernel: Kernel) -> bool:
+def _may_subtract(kernel: Kernel) -> bool:
     kind = built_in_type(kernel)
-    return kind in DISTANCE_KERNELS or (
-        kind is not None and any(map(_has_distances, kernel.parts().values()))
-    )
+    return kind in (None, *DISTANCE_KERNELS) or any(map(_may_subtract, kernel.parts().values()))

@@ -24,7 +24,9 @@ from jaxsvm.split_rows import AnyRows, rounded, summands
 # Up to this many features, a block of differences takes about as long as the product form.
 NARROW = 16
 # Differences round too. They are not worth their cost until products are this many times worse.
-_LEAST_MAGNIFICATION = 16.0
+# In float32 a smaller gain matters, since scores are then near the limit of their accuracy.
+_LEAST_MAGNIFICATION, _LEAST_FLOAT32_MAGNIFICATION = 16.0, 4.0
+_FLOAT32_ERROR = 2.0**-22  # the product form's usual error, for rows with r² = 1 from the origin
 _VANISHED = 2500.0  # an r² at which every distance kernel is below 1e-21
 _UNDERFLOWED = 1e6  # and one at which every one is 0
 _FEW_COLUMNS = 191  # beyond this, copying the rows costs more than adding the norms afterwards
@@ -91,13 +93,16 @@ def squared_distances(
     narrow = n_sparse == 0 and left.centred.shape[1] <= NARROW
 
     if n_sparse == 2:
-        tolerance = 0.0 if tolerance is Method.DIFFERENCES else tolerance
+        assert not isinstance(tolerance, Method)
         squared = factor * _by_large_columns(left, right, factor, weights, lipschitz, tolerance)
     elif tolerance is Method.DIFFERENCES or (narrow and lipschitz == math.inf):
         squared = factor * _by_differences(left.rows, right.rows, weights)
     else:
         squared = _denoised(by_products(left, right, gamma), left.norms)
-        limit = _unsafe_below(left, lipschitz, tolerance)
+        bounded = left
+        if weights is not None and n_sparse == 0:  # a gamma of 0 still has a derivative
+            bounded = centred_points(left.centred, None, jnp.where(gamma > 0, gamma, gamma.max()))
+        limit = _unsafe_below(bounded, lipschitz, tolerance)
         squared, unsafe = _unsafe_pairs(squared, limit, left, right)
         # Ordinary rows have no limit, and are spared the pass over their block.
         redo = lax.cond(_any_in_batch(limit > 0), lambda: _any_in_batch(unsafe), lambda: False)
@@ -147,6 +152,8 @@ def _unsafe_below(rows: Points, lipschitz: float, tolerance: ArrayLike) -> Array
     terms = jnp.asarray(sparse.row_lengths(rows.centred), norms.dtype)
     unit_error = _unit_error(terms, norms.dtype)
     allowed = jnp.maximum(tolerance / unit_error, _LEAST_MAGNIFICATION)
+    if norms.dtype == jnp.float32:  # its worst case would never pass, so its usual error decides
+        allowed = jnp.maximum(tolerance / _FLOAT32_ERROR, _LEAST_FLOAT32_MAGNIFICATION)
     limit = jnp.minimum((norms / (2 * allowed)) ** 2, _VANISHED) + unit_error * norms
     return jnp.where(norms * lipschitz > allowed, limit, -jnp.inf)
 
@@ -187,7 +194,7 @@ def _hashes(X: AnyRows) -> Array:
     def of_entries(values: Array, columns: Array) -> Array:
         words = lax.bitcast_convert_type(lax.stop_gradient(values), jnp.uint32)
         bits = columns.astype(jnp.uint32)
-        for word in jnp.unstack(words.reshape(*values.shape, -1), axis=-1):
+        for word in jnp.unstack(words.reshape(*values.shape, values.itemsize // 4), axis=-1):
             bits = (bits * np.uint32(2654435761) ^ word) * np.uint32(2246822519)
             bits = (bits ^ (bits >> 15)) * np.uint32(3266489917)
             bits ^= bits >> 16
@@ -242,9 +249,9 @@ def _add_differences(total: Array, X: AnyRows, Z: AnyRows, weights: Array | None
         return total, None
 
     columns = summands(X), summands(Z), None if weights is None else weights[None]
-    total = lax.scan(jax.checkpoint(add, prevent_cse=False), total, jax.tree.map(by_pass, columns))[
-        0
-    ]
+    total, _ = lax.scan(
+        jax.checkpoint(add, prevent_cse=False), total, jax.tree.map(by_pass, columns)
+    )
     return _at_most(total, float(jnp.finfo(total.dtype).max))
 
 
@@ -278,9 +285,9 @@ def _by_large_columns(
         x_norms, z_norms = sparse.squared_norms(X, rest), sparse.squared_norms(Z, rest)
         squared = x_norms[:, None] + z_norms[None] - sparse.inner(X, Z, 2 * rest)
         squared = lax.fori_loop(jnp.int32(0), -(-count // size), add, _denoised(squared, x_norms))
-        scale = lax.stop_gradient(factor)
+        scale = lax.stop_gradient(jnp.where(factor > 0, factor, 1))  # 0 still has a derivative
         limit = _unsafe_below(Points(X, scale * x_norms), lipschitz, tolerance) / scale
-        squared, unsafe = _unsafe_pairs(squared, jnp.where(scale > 0, limit, -np.inf), left, right)
+        squared, unsafe = _unsafe_pairs(squared, limit, left, right)
         # Entries below this make up at most half of their row's norm.
         least = jnp.where(unsafe.any(1), x_norms / (2 * sparse.row_lengths(X)), jnp.nan)
         moves = sparse.columns_reaching(X, *lax.stop_gradient((rest, least))) & ~large

@@ -17,7 +17,7 @@ from jaxsvm.arrays import under_transform
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import REGRESSORS, Model
 from jaxsvm.precision import float64
-from jaxsvm.scoring import binary_scores, predict
+from jaxsvm.scoring import binary_scores, check_columns, in_parts, predict
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.validation import Checks, as_rows, is_scipy
@@ -31,12 +31,15 @@ _PAST = 1 + 1e-6  # so that rounding cannot bring the point back across
 def saliency(model: Model, X: Any, classes: tuple | None = None) -> np.ndarray:
     """The gradient of the score at one point, or at each row of X."""
     _require_features("saliency", model, X)
-    contrast, rows = _contrast(model, X, classes), _dense(X)
-    if len(contrast) == 0:
-        return rows
-    with float64():
-        gradient = _gradient(np.atleast_2d(rows), _bare(model), contrast)
-    return np.asarray(gradient).reshape(rows.shape)
+    check_columns(model, X)
+    rows = _dense(X)
+
+    def of_part(part: np.ndarray) -> np.ndarray:
+        contrast = _contrast(model, part, classes)
+        with float64():
+            return np.asarray(_gradient(part, _bare(model), contrast)) if len(part) else part
+
+    return in_parts(model, np.atleast_2d(rows), of_part).reshape(rows.shape)
 
 
 def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:

@@ -23,6 +23,7 @@ from jaxsvm.pairs import solve_small_pairs
 from jaxsvm.solver import derivative
 from jaxsvm.solver.host import Solver
 from jaxsvm.solver.monitor import Monitor
+from jaxsvm.split_rows import SplitRows
 from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
 from jaxsvm.threads import n_workers
 from jaxsvm.training import Options, Training
@@ -152,10 +153,14 @@ def _fit_traced(
         raise ValueError("time_limit and mesh need concrete arrays, outside any JAX transform.")
     check_problems(formulation, training, split)
     kernel, X = training.solver_input()
-    given = formulation, kernel, for_transform(kernel, X), training.y, training.weight
+    X = for_transform(kernel, X)
+    given = formulation, kernel, X, training.y, training.weight
     limits = tol, options.max_steps(training.n_rows), training.checks.valid
     fitted = _solve_all(*to_ambient((*given, *limits, start)), split, options.memory_budget)
-    return _model(formulation, training, split, np.arange(training.n_rows), fitted)
+    model = _model(formulation, training, split, np.arange(training.n_rows), fitted)
+    if isinstance(X, SplitRows):  # or the transform would round them on their way out
+        return model.replace(support_vectors=X.high, support_remainders=X.low)
+    return model
 
 
 @functools.partial(jax.jit, static_argnames=("split", "memory"))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 _lacks_threads = False
 
@@ -15,7 +16,7 @@ def require_jax() -> None:
         )
 
 
-def _after_fork() -> None:
+def _check_for_jax() -> None:
     """JAX refuses this setting once it has started, which is its only public sign of that."""
     global _lacks_threads
     config = getattr(sys.modules.get("jax"), "config", None)
@@ -26,9 +27,12 @@ def _after_fork() -> None:
         config.update("jax_num_cpu_devices", abs(devices) + 1)
     except RuntimeError:
         _lacks_threads = True
-    else:  # the child has one thread so far, so nothing can have seen the change
+    else:  # the process has one thread, so nothing can have seen the change
         config.update("jax_num_cpu_devices", devices)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_check_for_jax)
+# The fork may have come before this import. On Linux it shows in a process of only one thread.
+if len(list(Path("/proc/self/task").glob("*"))) == 1:
+    _check_for_jax()

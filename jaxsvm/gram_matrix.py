@@ -16,8 +16,8 @@ from jaxsvm.precision import float64
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.threads import map_in_threads
-from jaxsvm.tiles import ENTRY_ERROR, cancellation, whole_gram
-from jaxsvm.validation import Checks, as_rows, column_names, is_scipy, mean_row_length
+from jaxsvm.tiles import ENTRY_ERROR, cancellation, tolerance_for, whole_gram
+from jaxsvm.validation import Checks, as_rows, feature_names, is_scipy, mean_row_length
 
 MAX_BYTES = 64 << 30
 _SIDE = 840  # of a tile; a power of two would be three times slower to transpose
@@ -29,7 +29,7 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     Concrete arrays give a NumPy array, computed in float64. A matrix of more than 64 GiB, or more
     than the machine's memory, is refused.
     """
-    symmetric, x_names, z_names = Z is None, column_names(X), column_names(Z)
+    symmetric, x_names, z_names = Z is None, feature_names(X), feature_names(Z)
     if x_names and z_names and x_names != z_names:
         raise ValueError(f"X has the columns {list(x_names)}, but Z has {list(z_names)}.")
     X = as_rows(X)
@@ -49,7 +49,7 @@ def gram(kernel: Kernel, X: Any, Z: Any = None) -> Any:
     X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
     if traced:
         kernel, X, Z = to_ambient((kernel, *(blocks.for_transform(kernel, A) for A in (X, Z))))
-        function = functools.partial(whole_gram, tolerance=ENTRY_ERROR)
+        function = functools.partial(whole_gram, tolerance=tolerance_for(jnp.ones(1)))
         return failures.contained(function, jnp.logical_not(checks.valid), kernel, X, Z)
     with devices.placed(entries, features):
         return _in_tiles(kernel, X, Z, symmetric)

@@ -84,15 +84,15 @@ def _accepting_matrices(definition: Callable[..., Array]) -> Callable[..., Array
     """Extend a function of two points to rows of points, on either side."""
 
     @functools.wraps(definition)
-    def call(kernel: Kernel, x: Any, z: Any) -> Array:
+    def call(kernel: Kernel, x: Any, z: Any, *args: Any, **keywords: Any) -> Array:
         x, z = (_as_number(rows) for rows in (x, z))
         if np.ndim(x) < 2 and np.ndim(z) < 2:
-            return definition(kernel, x, z)
+            return definition(kernel, x, z, *args, **keywords)
         from jaxsvm.gram_matrix import gram  # which builds on this module
 
-        if type(kernel).__call__ is not call:  # reached through super()
-            kernel = Custom(lambda x, z, kernel: definition(kernel, x, z), kernel)
-        K = gram(kernel, *(rows[None] if np.ndim(rows) == 1 else rows for rows in (x, z)))
+        if args or keywords or type(kernel).__call__ is not call:  # as through super()
+            kernel = Custom(lambda x, z, k: definition(k, x, z, *args, **keywords), kernel)
+        K = gram(kernel, *(rows if np.ndim(rows) > 1 else [rows] for rows in (x, z)))
         return K.reshape(np.shape(x)[:-1] + np.shape(z)[:-1])
 
     call.accepts_matrices = True  # type: ignore[attr-defined]

@@ -34,13 +34,11 @@ class Labels:
 def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[Any, Labels | None]:
     """Each row's class index, and the classes. Two traced classes have no known labels."""
     if not is_traced(y):
-        y = as_vector(np.asarray(y), "y", rows)
+        y = as_vector(plain_labels(np.asarray(y)), "y", rows)
         present = np.isfinite(y) if y.dtype.kind in "fmM" else True
-        if y.dtype.kind in "OT":
+        if y.dtype.kind == "O":
             present = np.array([_is_present(label) for label in y], bool)
         checks.require(present, "y", "must not have missing or infinite labels", y)
-        if y.dtype.kind == "T":  # this type has no name to store, and fixed-width text equals it
-            y = np.array(y.tolist(), str)
     else:
         y = as_vector(jnp.asarray(y), "y", rows)
 
@@ -70,6 +68,11 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
     if n_classes not in (None, len(classes)):
         raise ValueError(f"n_classes is {n_classes}, but y has {len(classes)} classes.")
     return index, Labels.of(classes)
+
+
+def plain_labels(y: Any) -> Any:
+    """NumPy's variable-width text as Python's, which files and scikit-learn can handle."""
+    return y.astype(object) if isinstance(y, np.ndarray) and y.dtype.kind == "T" else y
 
 
 def traced_array(classes: np.ndarray | Array) -> Array:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,6 +15,7 @@ from jaxsvm.kernels import Kernel, Precomputed, is_linear
 from jaxsvm.labels import Labels
 from jaxsvm.pytree import PyTree, static
 from jaxsvm.sparse import SparseRows, rmatvec
+from jaxsvm.split_rows import SplitRows
 from jaxsvm.status import FitInfo
 from jaxsvm.validation import Checks, as_rows, is_scipy
 from jaxsvm.voting import sum_sides
@@ -45,6 +47,7 @@ class Model(PyTree):
     shift: Any = None  # rows become (x - shift) / scale before they meet the kernel
     scale: Any = None
     traced_labels: Any = None  # the two labels, if the fit could not see their values
+    support_remainders: Any = None  # what a float32 transform has rounded off the support vectors
     task: str = static("svc")
     labels: Labels | None = static(None)
     n_training_rows: int | None = static(None)  # precomputed kernels only
@@ -126,6 +129,15 @@ class Model(PyTree):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "prepared"}
+
+
+def in_numpy(model: Model) -> Model:
+    """The model with NumPy leaves and whole support vectors, if it came out of a transform."""
+    model = jax.tree.map(np.asarray, model)
+    if model.support_remainders is None:
+        return model
+    vectors = SplitRows(model.support_vectors, model.support_remainders).astype(float)
+    return model.replace(support_vectors=vectors, support_remainders=None)
 
 
 def support_vectors_of(kernel: Kernel, X: Any, rows: np.ndarray) -> Any:

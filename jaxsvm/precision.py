@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax import lax
+import numpy as np
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxsvm import forks
@@ -21,6 +22,34 @@ def float64() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
     ):
         yield
+
+
+def through_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function(floats, *rest)` so that it and its derivatives of any order use float64.
+
+    `floats` is a list of float32 arrays, and the results are float32. Reverse mode would run after
+    x64 has ended, so derivatives are whole Jacobians: the results must be few.
+    """
+
+    def widened(floats: list[Array], *rest: Any) -> Any:
+        results = function([array.astype(float) for array in floats], *rest)
+        return jax.tree.map(lambda result: result.astype(np.float32), results)
+
+    wrapped = jax.custom_jvp(in_float64(widened, lambda _: True))
+
+    @wrapped.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+        def tangent_of(result: Array, jacobian: list[Array]) -> Array:
+            terms = (part * move for part, move in zip(jacobian, tangents[0], strict=True))
+            return sum(term.reshape(*result.shape, -1).sum(-1) for term in terms)  # type: ignore[return-value]
+
+        # Without the checkpoint, reverse mode through a scan would drop the rules of both.
+        both = wrapped, through_float64(jax.jacrev(function))
+        results, jacobians = (jax.checkpoint(part)(*primals) for part in both)
+        with jax.numpy_rank_promotion("allow"):
+            return results, jax.tree.map(tangent_of, results, jacobians)
+
+    return wrapped
 
 
 def in_float64(function: Callable[..., Any], lockstep: Callable[[list[bool]], bool]) -> Any:

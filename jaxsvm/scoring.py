@@ -16,11 +16,12 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxsvm import batches, blocks, failures, numpy_scores, sparse, voting
-from jaxsvm.arrays import ambient_float, is_traced, take, to_ambient, under_transform
+from jaxsvm.arrays import ambient_float, is_traced, namespace, take, to_ambient, under_transform
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Precomputed, is_linear
 from jaxsvm.labels import survives, traced_array, unused_integer
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, normals
+from jaxsvm.split_rows import SplitRows
 from jaxsvm.tiles import map_tiles, origin_of
 from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
 
@@ -51,18 +52,32 @@ def predict_proba(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
 def predict(model: Model, X: Any, *, mesh: Mesh | None = None) -> Any:
     """A class label, a regression's value, or for one class 1 for inliers and -1 for outliers.
 
-    A calibrated classifier predicts its most probable class. Under a transform, the predictions of
-    a fit that failed are NaN or, for whole numbers too large for a float, the greatest integer that
-    is not a label.
+    A calibrated classifier predicts its most probable class. Under a transform, a row whose score
+    is NaN gets NaN or, where the labels stay integers, the greatest integer that is not a label.
     """
     if _checked(model).task in REGRESSORS:
         return decision_function(model, X, mesh=mesh)
-    index, classes = _apply(model, X, mesh, _class_index), model.classes
-    if model.task not in CLASSIFIERS:
-        return _unless_failed(model, 2 * index - 1, np.array([-1, 1]))
+    index = _apply(model, X, mesh, _class_index)
+    classes = model.classes if model.task in CLASSIFIERS else np.array([-1, 1])
     if not is_traced(index):
         return np.asarray(classes)[index]
-    return _unless_failed(model, traced_array(classes)[index], classes)
+    labels = traced_array(classes)[index]
+    # Labels of a concrete model keep their type, since programs index with them.
+    may_be_float = is_traced(model) and (is_traced(classes) or survives(classes, ambient_float()))
+    if labels.dtype.kind == "f" or may_be_float:
+        return jnp.where(index < 0, jnp.nan, labels)
+    if labels.dtype.kind == "b":
+        return labels & (index >= 0)
+    return jnp.where(index < 0, unused_integer(classes, labels.dtype), labels)
+
+
+def check_columns(model: Model, X: Any) -> None:
+    if (
+        _checked(model).feature_names
+        and (names := column_names(X))
+        and names != model.feature_names
+    ):
+        raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names or ())}.")
 
 
 def _checked(model: Any) -> Model:
@@ -73,29 +88,24 @@ def _checked(model: Any) -> Model:
     return model
 
 
-def _unless_failed(model: Model, labels: Any, classes: Any) -> Any:
-    if not is_traced(labels) or model.info is None or not is_traced(model.intercept):
-        return labels
-    failed = jnp.isnan(model.intercept).any()
-    if labels.dtype.kind == "f" or is_traced(classes) or survives(classes, ambient_float()):
-        return jnp.where(failed, jnp.nan, labels)
-    return jnp.where(failed, unused_integer(classes, labels.dtype), labels)
-
-
 def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
-    def exactly(X: Any, in_numpy: bool = False) -> Any:
-        if model.calibration is not None:
-            return _evaluate(model, X, traced, mesh, voting.probabilities).argmax(1)
-        finish = voting.tally_votes if model.multiclass == "ovo" else None
-        scores = _evaluate(model, X, traced, mesh, finish, in_numpy)
-        if model.multiclass:
-            return scores.argmax(1)
-        return (scores > 0 if model.task in CLASSIFIERS else scores >= 0).astype(int)
+    """Each row's class, or -1 if a traced score is NaN."""
+
+    def exactly(X: Any, by_numpy: bool = False) -> Any:
+        finish: Callable | None = voting.tally_votes if model.multiclass == "ovo" else None
+        finish = finish if model.calibration is None else voting.probabilities
+        scores = _evaluate(model, X, traced, mesh, finish, by_numpy)
+        xp = namespace(scores)
+        if scores.ndim == 2:
+            return xp.where(xp.isnan(scores).any(1), -1, scores.argmax(1))
+        return xp.where(
+            xp.isnan(scores), -1, scores > 0 if model.task in CLASSIFIERS else scores >= 0
+        )
 
     if traced or model.calibration is not None:
         return exactly(X)
     if numpy_scores.beats_compiling(model, X, mesh):
-        return exactly(X, in_numpy=True)
+        return exactly(X, by_numpy=True)
     index = batches.screen(model, X, mesh)
     unsure = np.flatnonzero(index < 0)
     if len(unsure):
@@ -106,8 +116,7 @@ def _class_index(model: Model, X: Any, traced: bool, mesh: Mesh | None) -> Any:
 
 def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
     """Check and scale X, and call `function(model, rows, traced, mesh)` with a batch."""
-    if model.feature_names and (columns := column_names(X)) and columns != model.feature_names:
-        raise ValueError(f"X has the columns {list(columns)}, not {list(model.feature_names)}.")
+    check_columns(model, X)
     X = as_rows(X, point_allowed=True)
     single = X.ndim == 1
     X = X[None] if single else X
@@ -158,19 +167,33 @@ def _evaluate(
     traced: bool,
     mesh: Mesh | None,
     finish: Callable | None,
-    in_numpy: bool = False,
+    by_numpy: bool = False,
 ) -> Any:
     if not traced:
-        return batches.evaluate(model, X, finish, mesh, in_numpy)
+        return batches.evaluate(model, X, finish, mesh, by_numpy)
     Z = model.support_vectors
     if is_scipy(X):
         stays_sparse = isinstance(Z, sparse.SparseRows) or is_linear(model.kernel)
         X = sparse.SparseRows.from_scipy(X) if stays_sparse else X.toarray()
     checks = Checks()
     checks.kernel(model.kernel, model.n_features)
+    if is_linear(model.kernel) and not is_traced(model):
+        model, X = _recentred(batches.on_host(model), X)
     X, Z = (blocks.for_transform(model.kernel, rows) for rows in (X, Z))
-    model, X = to_ambient((model.replace(support_vectors=Z, info=None), X))
+    if model.support_remainders is not None:
+        Z = SplitRows(model.support_vectors, model.support_remainders)
+    model, X = to_ambient((model.replace(support_vectors=Z, support_remainders=None, info=None), X))
     return _traced_results(model, X, checks.valid, finish)
+
+
+def _recentred(model: Model, X: Any) -> tuple[Model, Any]:
+    """A linear model and rows with the same scores, less an offset that float32 would round."""
+    origin = origin_of(model.support_vectors, X)
+    if origin is None:
+        return model, X
+    origin, weights = origin.astype(ambient_float()), model.weights
+    intercept = model.intercept + weights @ origin.astype(float)
+    return model.replace(intercept=intercept, exact_weights=weights), X - origin[None]
 
 
 @functools.partial(jax.jit, static_argnames="finish")

@@ -1,6 +1,7 @@
 """Float64 rows as two float32 parts, for transforms that run with `jax_enable_x64` off."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -8,6 +9,11 @@ from jax.typing import DTypeLike
 from jaxsvm.arrays import ambient_float, is_traced
 from jaxsvm.pytree import PyTree
 from jaxsvm.sparse import Rows, SparseRows
+
+# Ordinary rows stay whole, which is quicker. A wrong guess the other way costs only time.
+_LARGE = 1024  # float32 rounds a smaller value by less than 1e-4
+_FEW_ROWS, _SAMPLE_ROWS = 16, 256  # too few to show how close values lie, and enough
+_CLOSE_VALUES = 4  # so many do not agree by chance
 
 
 class SplitRows(PyTree):
@@ -29,28 +35,44 @@ class SplitRows(PyTree):
 
     def astype(self, dtype: DTypeLike) -> Rows:
         """The sum of the parts."""
-        high, low = self.high.astype(dtype), self.low.astype(dtype)
-        if isinstance(high, SparseRows) and isinstance(low, SparseRows):
-            return dataclasses.replace(high, values=high.values + low.values)
-        return high + low  # type: ignore[operator]
+        high, low = (
+            part.values if isinstance(part, SparseRows) else part for part in summands(self)
+        )
+        return _with_values(self.high, high.astype(dtype) + low.astype(dtype))
 
 
 AnyRows = Rows | SplitRows
 
 
 def split(X: Rows) -> AnyRows:
-    """Concrete rows in two parts, if the ambient precision would round them."""
+    """Concrete rows in two parts, if the ambient precision would lose their differences."""
     if is_traced(X) or X.dtype == np.float32 or ambient_float() != np.float32:
         return X
     values = np.asarray(X.values if isinstance(X, SparseRows) else X)
+    if not _may_lose_differences(values):
+        return X
     largest = np.finfo(np.float32).max  # a row beyond it is still far from all ordinary ones
     values = values.clip(-largest, largest)
     high = values.astype(np.float32)
-    parts = [high, (values - high).astype(np.float32)]
-    is_exact = not parts[1].any()
-    if isinstance(X, SparseRows):
-        parts = [dataclasses.replace(X, values=part) for part in parts]  # type: ignore[misc]
-    return parts[0] if is_exact else SplitRows(*parts)  # type: ignore[arg-type, return-value]
+    low = (values - high).astype(np.float32)
+    return (
+        SplitRows(_with_values(X, high), _with_values(X, low))
+        if low.any()
+        else _with_values(X, high)
+    )
+
+
+def _may_lose_differences(values: np.ndarray) -> bool:
+    """Whether any value is large, or a few in one column agree in their first five digits."""
+    if len(values) < _FEW_ROWS or max(values.max(), -values.min()) > _LARGE:
+        return True
+    sample = np.sort(values[:: -(-len(values) // _SAMPLE_ROWS)], axis=0)
+    spread = sample[_CLOSE_VALUES:] - sample[:-_CLOSE_VALUES]
+    return bool(((spread > 0) & (spread < 1e-5 * abs(sample[_CLOSE_VALUES:]))).any())
+
+
+def _with_values(X: Rows, values: Any) -> Rows:
+    return dataclasses.replace(X, values=values) if isinstance(X, SparseRows) else values
 
 
 def rounded(X: AnyRows) -> Rows:

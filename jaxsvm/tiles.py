@@ -21,6 +21,8 @@ _TILE_ENTRIES = 1 << 18  # few enough to stay in cache, and enough to share amon
 _FEW_PAIRS = 1 << 17  # these take under a millisecond, so the time to compile matters more
 # The most that cancellation may add to a kernel entry, and to a sum of them with coefficients.
 ENTRY_ERROR, _SUM_ERROR = 1e-10, 1e-7
+# Float32 cannot promise those. These are usual errors, which add up at random.
+_FLOAT32_ENTRY_ERROR, _FLOAT32_SUM_ERROR = 4e-6, 3e-4
 
 
 def origin_of(Z: Any, *others: Any) -> Any:
@@ -38,7 +40,11 @@ def origin_of(Z: Any, *others: Any) -> Any:
 def tolerance_for(coef: Any) -> Any:
     """The error allowed in each kernel entry of a sum with these coefficients, or each column."""
     xp = namespace(coef)
-    size = xp.abs(coef if xp is np else lax.stop_gradient(coef)).sum(0).max()
+    coef = coef if xp is np else lax.stop_gradient(coef)
+    if xp is jnp and coef.dtype == np.float32:
+        size = jnp.sqrt((coef * coef).sum(0).max())
+        return jnp.minimum(_FLOAT32_SUM_ERROR / size, _FLOAT32_ENTRY_ERROR)
+    size = xp.abs(coef).sum(0).max()
     return _SUM_ERROR / xp.maximum(size, _SUM_ERROR / ENTRY_ERROR)
 
 

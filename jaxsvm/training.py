@@ -15,7 +15,7 @@ from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.processes import SharedRows, joined, map_rows
 from jaxsvm.pytree import GAMMA_RULES
-from jaxsvm.validation import Checks, as_kernel, as_rows, as_vector, column_names, is_scipy
+from jaxsvm.validation import Checks, as_kernel, as_rows, as_vector, feature_names, is_scipy
 
 _DENSE_ENOUGH = 0.03
 # How far a Gram matrix may differ from its transpose, relative to its largest entry. Float32 that
@@ -114,7 +114,7 @@ def prepare(
 
     If `mesh` spans processes, the data is this process's share.
     """
-    checks, names = Checks(), column_names(X)
+    checks, names = Checks(), feature_names(X)
     X = as_rows(X)
     if getattr(mesh, "is_multi_process", False):
         X, y, sample_weight = _with_other_processes(X, y, sample_weight, checks)
@@ -142,8 +142,7 @@ def prepare(
         weight = _weigh_classes(y, labels, weight, class_weight, checks)
     else:
         y = checks.vector(y, "y", rows) if task in REGRESSORS else np.ones(rows)
-    named = names and all(isinstance(name, str) for name in names)
-    return Training(kernel, X, y, weight, labels, traced_labels, names if named else None, checks)
+    return Training(kernel, X, y, weight, labels, traced_labels, names, checks)
 
 
 def _with_other_processes(X: Any, y: Any, weight: Any, checks: Checks) -> tuple[Any, Any, Any]:

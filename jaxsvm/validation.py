@@ -136,6 +136,12 @@ def column_names(X: Any) -> tuple | None:
     return tuple(X.index) if hasattr(X, "iloc") else None
 
 
+def feature_names(X: Any) -> tuple[str, ...] | None:
+    """The column names, unless they only number the columns."""
+    names = column_names(X)
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
 def as_rows(X: Any, name: str = "X", point_allowed: bool = False) -> Any:
     """A NumPy or traced matrix of floats, a SciPy CSR array, or traced sparse rows."""
     if isinstance(X, SparseRows):

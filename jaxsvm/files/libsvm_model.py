@@ -6,7 +6,6 @@ import os
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsvm.files.archive import ModelFileError
@@ -16,7 +15,7 @@ from jaxsvm.files.model_checks import check_consistent, check_savable
 from jaxsvm.files.sparse_data import MAX_FEATURE_INDEX, read_libsvm
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.labels import MAX_CLASSES, Labels
-from jaxsvm.model import CLASSIFIERS, Model
+from jaxsvm.model import CLASSIFIERS, Model, in_numpy
 from jaxsvm.sparse import SparseRows
 from jaxsvm.voting import opponents
 
@@ -49,7 +48,7 @@ def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = Non
     from jaxsvm.files.libsvm_rounding import accurate_form  # SciPy is slow to import
 
     check_savable(model)
-    model = jax.tree.map(np.asarray, model)
+    model = in_numpy(model)
     if obstacles := _obstacles(model):
         raise ModelFileError(f"LIBSVM's format cannot hold {', or '.join(obstacles)}")
     model = accurate_form(model)

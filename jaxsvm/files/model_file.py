@@ -16,7 +16,7 @@ from jaxsvm.files.model_checks import check_consistent, check_savable
 from jaxsvm.gram_matrix import gram
 from jaxsvm.kernels import Custom, Kernel
 from jaxsvm.labels import Labels
-from jaxsvm.model import Model
+from jaxsvm.model import Model, in_numpy
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import FitInfo
 
@@ -39,6 +39,7 @@ _PROBE_ROWS = 8
 def save(model: Model, path: FilePath) -> None:
     """Write the model to a file, which is replaced whole or not at all."""
     check_savable(model)
+    model = model if model.support_remainders is None else in_numpy(model)
     arrays = {name: getattr(model, name) for name in _ARRAYS if getattr(model, name) is not None}
     if model.info is not None:
         arrays |= {f"info/{name}": getattr(model.info, name) for name in _INFO}

@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from jaxsvm import scoring
 from jaxsvm.fit import fit_nu_svc, fit_svc
 from jaxsvm.kernels import Kernel
-from jaxsvm.labels import encode
+from jaxsvm.labels import encode, plain_labels
 from jaxsvm.model import Model
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
@@ -46,6 +46,10 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         return scoring.predict(*self._model_and_rows(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose class is predicted."""
+        return super().score(X, plain_labels(y), sample_weight)
 
     def _has_probabilities(self) -> bool:
         # "deprecated" is scikit-learn's default, and arrives with parameters copied from there.
@@ -121,11 +125,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return model if model and np.array_equal(self.classes_, np.unique(y)) else None
 
     def _checked_y(self, y: Any) -> Any:
-        if (
-            getattr(getattr(y, "dtype", None), "kind", "") == "T"
-        ):  # scikit-learn's checks fail on it
-            y = y.astype(object)
-        y = super()._checked_y(y)
+        y = super()._checked_y(plain_labels(y))
         # Small whole numbers pass scikit-learn's check, which is slow next to a small fit.
         if not (y.dtype.kind in "biu" and y.size and int(y.max()) - int(y.min()) < _FEW_CLASSES):
             check_classification_targets(y)

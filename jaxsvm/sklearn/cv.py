@@ -24,6 +24,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsvm.calibration import calibrate
 from jaxsvm.folds import fold_trainings, index_splits
 from jaxsvm.kernels import Kernel
+from jaxsvm.labels import plain_labels
 from jaxsvm.model import Model
 from jaxsvm.multiclass import split_task
 from jaxsvm.paths import Outcome, fit_paths
@@ -127,7 +128,7 @@ class BaseGridSVM(BaseEstimator):
         scorers = self.scorer_ if isinstance(self.scorer_, dict) else {"score": self.scorer_}
         key = name if name in scorers else "score"  # one function may return several scores
         routed = route(self, "score", {key: scorers[key]}, sample_weight=sample_weight, **metadata)
-        value = scorers[key](best, X, y, **routed.score[key])
+        value = scorers[key](best, X, plain_labels(y), **routed.score[key])
         return value[name] if isinstance(value, dict) else value
 
     def get_metadata_routing(self) -> MetadataRouter:
@@ -176,7 +177,7 @@ class BaseGridSVM(BaseEstimator):
         """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
         formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", None))
         sample_weight = routed.fit.get("sample_weight")
-        targets, (kernel, rows, y, given) = y, template._prepare(X, y, sample_weight)
+        targets, (kernel, rows, y, given) = plain_labels(y), template._prepare(X, y, sample_weight)
         class_weight = given.get("class_weight")
         if class_weight and template.class_weight == "balanced":
             class_weight = "balanced"  # for each fold anew

@@ -115,12 +115,13 @@ class Solver:
 
     def _gram(self, tolerance: float) -> Any:
         """A small problem's whole matrix. Apart from it, one program serves every kernel."""
-        method = Method.PRODUCTS if self._cancellation <= tolerance else 0.0
-        if method not in self._grams:
-            self._grams[method] = self.place.run(
-                steps.small_gram, self.kernel, self._padded, method
+        # Otherwise ask for all digits, so that the matrix serves every C.
+        accuracy = Method.PRODUCTS if self._cancellation <= tolerance else 0.0
+        if accuracy not in self._grams:
+            self._grams[accuracy] = self.place.run(
+                steps.small_gram, self.kernel, self._padded, accuracy
             )
-        return self._grams[method]
+        return self._grams[accuracy]
 
     @functools.cached_property
     def _geometry(self) -> Geometry:
@@ -196,8 +197,8 @@ class Solver:
         slots = steps.cache_slots(self.kernel, self.X, rows, place.size, self.memory)
         # Dense rows use the tolerance only once float32 has failed.
         is_settled = isinstance(self.X, SparseRows) and self._cancellation <= tolerance
-        method = Method.PRODUCTS if is_settled else tolerance
-        geometry = self._geometry.replace(slots=slots, tolerance=method)
+        accuracy = Method.PRODUCTS if is_settled else tolerance
+        geometry = self._geometry.replace(slots=slots, tolerance=accuracy)
         problem = Problem(geometry, qp, goal, float(limit))
         state = place.run_light(planning.init, problem, *start)
         stored, tally = self._take_cache(geometry), Tally(*place.read(state.scalars))

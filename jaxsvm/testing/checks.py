@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsvm.gram_matrix import gram
 from jaxsvm.kernels import Kernel, Precomputed, is_linear
-from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, in_numpy
 from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import Checks, as_rows, is_scipy
 
@@ -78,7 +78,7 @@ def kkt_violation(
     replaces the model's kernel with an implementation of your own.
     """
     rounding = np.finfo(model.dual_coef.dtype).eps
-    model, X = jax.tree.map(np.asarray, model), as_rows(X)
+    model, X = in_numpy(model), as_rows(X)
     if model.shift is not None or model.scale is not None:
         raise ValueError("Give the scaled rows, and model.replace(shift=None, scale=None).")
     if not (np.isfinite(model.dual_coef).all() and np.isfinite(model.intercept).all()):

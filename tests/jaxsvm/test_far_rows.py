@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import jaxsvm
 from jaxsvm import Model, decision_function, fit_svc, gram
-from jaxsvm.kernels import RBF, Laplacian, Matern52
+from jaxsvm.kernels import RBF, Custom, Laplacian, Linear, Matern52
 from jaxsvm.testing import check_kkt
 from tests.problems import SMALL, clouds
 
@@ -123,3 +123,56 @@ def test_a_row_that_is_not_finite_scores_nan_under_a_transform():
     points[0, 0], points[1, 0] = np.inf, np.nan
     scores = scores_and_gradients(Model.from_dual(RBF(0.05), X, y, 0.5), points)[0]
     assert_array_equal(np.isnan(scores), np.arange(SMALL) < 2)
+
+
+def timestamps():
+    X, y = clouds()
+    X[:, 0] += 1.7e9 + 1e7 * (np.arange(SMALL) % 3)
+    return X, y
+
+
+def test_a_model_that_leaves_a_float32_transform_keeps_its_rows(tmp_path):
+    X, y = timestamps()
+    model = jax.jit(lambda C: fit_svc(RBF(0.5), X, y, C=C))(1.0)
+    assert model.info.converged
+    check_kkt(model, X, y)
+    jaxsvm.save(model, tmp_path / "model")
+    expected = decision_function(fit_svc(RBF(0.5), X, y), X)
+    assert_allclose(decision_function(model, X), expected, atol=1e-5)
+    assert_allclose(decision_function(jaxsvm.load(tmp_path / "model"), X), expected, atol=1e-5)
+    assert_allclose(jax.jit(lambda model: decision_function(model, X))(model), expected, atol=1e-5)
+
+
+def test_a_users_kernel_sees_every_digit_of_concrete_rows():
+    X = timestamps()[0][:20]
+    squared = cdist(X, X, "sqeuclidean")
+
+    def total(gamma):
+        return gram(Custom(lambda x, z, p: p[0](x, z) ** p[1], (RBF(gamma), 2)), X).sum()
+
+    slope = jax.grad(total)
+    found = jax.jit(lambda g: (total(g), slope(g), jax.jacfwd(slope)(g)))(0.25)
+    expected = [((-2 * squared) ** order * np.exp(-squared / 2)).sum() for order in range(3)]
+    assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_concrete_linear_model_of_dates_under_a_float32_transform():
+    X, y = clouds()
+    X[:, 0] += 20240101
+    model = fit_svc(Linear(), X, y)
+    found = jax.jit(lambda: decision_function(model, X))()
+    assert_allclose(found, decision_function(model, X), atol=1e-5)
+
+
+def test_the_derivative_in_a_gamma_of_zero():
+    S = dates_among_categories(20, 50)[0]
+    slope = jax.jit(jax.grad(lambda gamma: gram(RBF(gamma), S).sum()))(0.0)
+    assert slope == pytest.approx(-cdist(S.toarray(), S.toarray(), "sqeuclidean").sum(), rel=1e-5)
+
+    X, y = with_code(99)
+    X[:, 0] += 1e5 * (X[:, 1] == 99)
+    X, gamma = np.float32(X).astype(float), np.r_[0, np.full(WIDE - 1, 0.002)]
+    gamma[1] = 0.01
+    by_model = scores_and_gradients(Model.from_dual(RBF(gamma), X, y, 0.0), X)[1][0]
+    expected = -(rbf(gamma)(X, X) * y * (X[:, :1] - X[:, 0]) ** 2).sum()
+    assert by_model.kernel.gamma[0] == pytest.approx(expected, rel=1e-3)

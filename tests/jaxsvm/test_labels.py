@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import jaxsvm
 from jaxsvm import fit_svc, predict
 from jaxsvm.kernels import RBF
-from jaxsvm.sklearn import SVC
+from jaxsvm.sklearn import SVC, SVCCV
 from tests.problems import clouds
 
 X, Y = clouds()
@@ -57,7 +57,9 @@ def test_variable_width_text_labels(tmp_path):
     jaxsvm.save(labelled(labels), tmp_path / "model")
     expected = labels[(predict(labelled([0, 1]), X))]
     assert (predict(jaxsvm.load(tmp_path / "model"), X) == expected).all()
-    assert (SVC(gamma=0.5).fit(X, labels[(Y > 0) * 1]).predict(X) == expected).all()
+    y = labels[(Y > 0) * 1]
+    for estimator in SVC(gamma=0.5), SVCCV(Cs=[1], gammas=[0.5]):
+        assert estimator.fit(X, y).score(X, y) == (expected == y).mean()
 
 
 @pytest.mark.parametrize(
@@ -81,3 +83,13 @@ def test_reordered_columns_are_refused(first, second):
     for use in (predict, jaxsvm.saliency, lambda _, Z: jaxsvm.gram(RBF(1), first(columns), Z)):
         with pytest.raises(ValueError, match="has the columns"):
             use(model, reordered)
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (0.0, 1.0)])
+def test_a_score_of_nan_gives_no_label(labels):
+    model, rows = labelled(labels), X.copy()
+    rows[0, 0] = np.nan
+    found = jax.jit(lambda rows: predict(model, rows))(rows)
+    assert found[0] not in labels and found.dtype.kind == model.classes.dtype.kind
+    assert_array_equal(found[1:], predict(model, X[1:]))
+    assert np.isnan(jax.jit(lambda g: predict(model.replace(kernel=RBF(g)), X))(-0.1)).all()

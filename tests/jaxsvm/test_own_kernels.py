@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose
 import jaxsvm
 import reference
 from jaxsvm import decision_function, fit_svc, gram
-from jaxsvm.kernels import RBF, Custom, Kernel, Linear, Polynomial, Precomputed, Sum
+from jaxsvm.kernels import RBF, Custom, Kernel, Laplacian, Linear, Polynomial, Precomputed, Sum
 from jaxsvm.testing import check_kernel, check_kkt
 from tests.problems import KERNELS, SEMIDEFINITE, clouds
 
@@ -129,3 +130,19 @@ def test_a_refused_gram_matrix_gives_the_size_and_the_cure():
     K[0, 5] += 0.25
     with pytest.raises(ValueError, match=r"X\[0, 5\] and X\[5, 0\] differ by 0.25.*X \+ X.T"):
         fit_svc(Precomputed(), K, Y)
+
+
+def test_a_definition_may_take_more_arguments():
+    class Power(Kernel):
+        def __call__(self, a, b, power=1):
+            return (a @ b) ** power
+
+    assert Power()(X[0], X[1], power=2) == pytest.approx((X[0] @ X[1]) ** 2)
+    assert_allclose(Power()(X, X[:3], 2), (X @ X[:3].T) ** 2)
+
+
+def test_tables_and_their_rows_are_points_too():
+    named, numbered = pd.DataFrame(X, columns=list("abc")), pd.DataFrame(X)
+    assert_allclose(RBF(0.5)(named.iloc[0], named), rbf(X)[0], atol=1e-12)
+    assert_allclose(RBF(0.5)(named, numbered), rbf(X), atol=1e-12)
+    assert jax.jit(lambda X: Laplacian(0.5)(X, X[:0]))(X).shape == (len(X), 0)

@@ -1,6 +1,5 @@
 """Forked processes, and the memory that many classes take."""
 
-import os
 import subprocess
 import sys
 import tracemalloc
@@ -16,27 +15,33 @@ from jaxsvm.labels import Labels
 from jaxsvm.plots import plot_model
 
 FORKING = """
-import multiprocessing, jax, numpy as np, jaxsvm
+import multiprocessing, jax, numpy as np
 X = np.random.default_rng(0).normal(size=(60, 3))
 
 def work():
+    import jaxsvm
     try:
         return jaxsvm.fit_svc(jaxsvm.kernels.Custom(jax.numpy.dot), X, X[:, 0] > 0).info.converged
     except RuntimeError as error:
         return error
 
-for _ in range(2):
+def fork():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         print(pool.apply_async(work).get(100))
-    jax.numpy.ones(3).block_until_ready()
+
+fork()
+jax.numpy.ones(3).block_until_ready()
+fork()
+import jaxsvm
+fork()
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")
 def test_a_forked_child_works_until_jax_has_started_and_then_names_spawn():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
-    before, after = done.stdout.splitlines()
-    assert before == "True" and "'spawn'" in after
+    before, imported_later, imported_before = done.stdout.splitlines()
+    assert before == "True" and "'spawn'" in imported_later and "'spawn'" in imported_before
 
 
 CLASSES, PAIRS = 100, 4950
@@ -77,6 +82,13 @@ def test_nor_does_traced_scoring():
     model, X = one_vs_one(RBF(0.5), 200), jax.ShapeDtypeStruct((100_000, 2), np.float32)
     compiled = jax.jit(jaxsvm.decision_function).lower(model, X).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * X.shape[0] * PAIRS / 3
+
+
+def test_nor_does_saliency():
+    model, X = one_vs_one(Linear(), 200), np.random.default_rng(1).normal(size=(20_000, 2))
+    slopes, peak = peak_bytes(lambda: jaxsvm.saliency(model, X))
+    assert peak < 8 * len(X) * PAIRS / 3
+    assert_allclose(slopes[-1], jaxsvm.saliency(model, X[-1]))
 
 
 def test_nor_does_a_plot():
