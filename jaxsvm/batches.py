@@ -36,13 +36,19 @@ _SCREENING_ENTRIES = 1 << 20  # below this, float32 saves less than it costs
 
 def on_host(model: Model) -> Model:
     """The model, checked, with NumPy leaves. One that came out of a transform has JAX arrays."""
-    _remember(model, "checked", lambda: Checks().kernel(model.kernel, model.n_features))
+    _remember(model, "checked", lambda: _check(model))
     has_numpy = isinstance(model.dual_coef, np.ndarray) and not isinstance(
         model.support_vectors, Array
     )
     if has_numpy and model.support_remainders is None:
         return model
     return _remember(model, "host", lambda: in_numpy(model))
+
+
+def _check(model: Model) -> None:
+    if model.info is not None and np.isnan(model.intercept).any():
+        raise ValueError(f"The scores are not finite. {model.info.status.message}")
+    Checks().kernel(model.kernel, model.n_features)
 
 
 def evaluate(
@@ -65,9 +71,7 @@ def evaluate(
             score = functools.partial(_compiled(_scores, mesh), _expansion(model, False))
             values = _in_batches(model, X, score, mesh)
     if not np.isfinite(values).all():
-        failed = model.info is not None and np.isnan(model.intercept).any()
-        reason = model.info.status if failed else Status.OVERFLOW  # type: ignore[union-attr]
-        raise ValueError(f"The scores are not finite. {reason.message}")
+        raise ValueError(f"The scores are not finite. {Status.OVERFLOW.message}")
     if finish is None:
         return values
     if finish is voting.probabilities:

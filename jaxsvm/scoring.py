@@ -20,7 +20,7 @@ from jaxsvm.arrays import ambient_float, is_traced, namespace, take, to_ambient,
 from jaxsvm.expansion import Expansion, layout
 from jaxsvm.kernels import Precomputed, is_linear
 from jaxsvm.labels import survives, traced_array, unused_integer
-from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, normals
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, in_numpy, normals
 from jaxsvm.split_rows import SplitRows
 from jaxsvm.tiles import map_tiles, origin_of
 from jaxsvm.validation import Checks, as_rows, column_names, is_scipy
@@ -178,7 +178,7 @@ def _evaluate(
     checks = Checks()
     checks.kernel(model.kernel, model.n_features)
     if is_linear(model.kernel) and not is_traced(model):
-        model, X = _recentred(batches.on_host(model), X)
+        model, X = _recentred(in_numpy(model), X)
     X, Z = (blocks.for_transform(model.kernel, rows) for rows in (X, Z))
     if model.support_remainders is not None:
         Z = SplitRows(model.support_vectors, model.support_remainders)

@@ -124,6 +124,10 @@ def prepare(
     if is_scipy(X) and (X.nnz >= _DENSE_ENOUGH * rows * width or rows * width <= 1 << 20):
         X = X.toarray()
     squares, weight = map_rows(checks.finite_rows, X), checks.weights(sample_weight, rows)
+    if is_traced(X) and any(
+        value == "scale" for _, value in as_kernel(kernel).parameters() if isinstance(value, str)
+    ):
+        checks.require(jnp.isfinite(sparse.squared_norms(X).sum()), "X", "must have a variance")
     finite, weight = stand_in((X, weight), checks.valid)
 
     kernel = as_kernel(kernel).map_parts(lambda part: _resolve_gamma(part, finite, weight, squares))
@@ -165,7 +169,7 @@ def _plain_numbers(kernel: Kernel) -> Kernel:
     return kernel.replace(**changes) if changes else kernel
 
 
-@np.errstate(over="ignore", invalid="ignore")  # the fit itself reports an overflow
+@np.errstate(over="ignore", invalid="ignore")
 def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:
     rule = getattr(kernel, "gamma", None)
     if not isinstance(rule, str):
@@ -175,7 +179,11 @@ def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:
     if rule == "auto":
         return kernel.replace(gamma=1 / X.shape[1])
     spread = _variance(X, weight, squares) * X.shape[1]
-    return kernel.replace(gamma=1 / namespace(spread).where(spread > 0, spread, 1.0)[()])
+    xp = namespace(spread)
+    if xp is np and not np.isfinite(spread):
+        raise ValueError("gamma='scale' overflowed: the variance of X is too large. Scale X.")
+    spread = xp.where(xp.isfinite(spread), xp.where(spread > 0, spread, 1.0), np.nan)
+    return kernel.replace(gamma=1 / spread[()])
 
 
 def _variance(X: Any, weight: Any, squares: Any) -> Any:

@@ -44,7 +44,7 @@ class Geometry(PyTree):
     rows: Array
     count: Array
     working: Features
-    tolerance: Tolerance = 0.0
+    tolerance: Tolerance | None = None  # each problem sets its own
     team: Team = static(SOLO)
     slots: int = static(0)  # of the cache
     precise: bool = static(False)
@@ -86,6 +86,7 @@ class Geometry(PyTree):
     def between(self, left: Features, right: Features) -> Array:
         if self.in_float32:
             return blocks.approximate_block(self.kernel, left, right)
+        assert self.tolerance is not None
         return blocks.block(self.kernel, left, right, self.tolerance)
 
     def block(self, index: Array) -> Array:

@@ -72,7 +72,7 @@ def test_a_failure_reaches_a_shared_gradient_only_if_it_is_used(name):
     expected = pulled_back(name, stacked(SOUND, SOUND), first)[2]
     assert abs(expected["test"]).max() > 0.01
     for kind, change in FAILURES.items():
-        if (name, kind) in [("linear", "infinite gamma"), ("scale", "overflow")]:
+        if (name, kind) in [("linear", "infinite gamma"), ("linear", "overflow")]:
             continue  # these fits succeed
         broken = {**SOUND, **change}
         values, sound, gradient = pulled_back(name, stacked(broken, SOUND), first[::-1])

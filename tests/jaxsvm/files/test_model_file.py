@@ -118,8 +118,10 @@ def test_every_field_is_kept(round_trip):
     )
     for model in (pairs, gram):
         assert_same(round_trip(model), model)
+    parts = pairs.replace(support_remainders=pairs.support_vectors)
+    assert_same(round_trip(parts).support_vectors, 2 * pairs.support_vectors)
     for field in dataclasses.fields(jaxsvm.Model):
-        assert any(getattr(model, field.name) is not None for model in (pairs, gram)), field.name
+        assert any(getattr(model, field.name) is not None for model in (parts, gram)), field.name
 
 
 @pytest.mark.parametrize(
