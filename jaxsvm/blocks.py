@@ -149,5 +149,6 @@ def for_transform(kernel: Kernel, X: Rows) -> AnyRows:
 
 
 def _may_subtract(kernel: Kernel) -> bool:
+    """Whether the kernel uses distances, or is the user's and so might."""
     kind = built_in_type(kernel)
     return kind in (None, *DISTANCE_KERNELS) or any(map(_may_subtract, kernel.parts().values()))

@@ -28,9 +28,9 @@ NARROW = 16
 _LEAST_MAGNIFICATION, _LEAST_FLOAT32_MAGNIFICATION = 16.0, 4.0
 _FLOAT32_ERROR = 2.0**-22  # the product form's usual error, for rows with r² = 1 from the origin
 _VANISHED = 2500.0  # an r² at which every distance kernel is below 1e-21
-_UNDERFLOWED = 1e6  # and one at which every one is 0
 _FEW_COLUMNS = 191  # beyond this, copying the rows costs more than adding the norms afterwards
 _UNROLLED = 16  # features subtracted in one pass over a block
+_CACHED_ENTRIES = 1 << 19  # a larger block costs too much to check pair by pair
 _DENSE_ENTRIES = 1 << 20  # of sparse rows that are made dense at a time
 
 
@@ -98,22 +98,39 @@ def squared_distances(
     elif tolerance is Method.DIFFERENCES or (narrow and lipschitz == math.inf):
         squared = factor * _by_differences(left.rows, right.rows, weights)
     else:
-        squared = _denoised(by_products(left, right, gamma), left.norms)
-        bounded = left
-        if weights is not None and n_sparse == 0:  # a gamma of 0 still has a derivative
-            bounded = centred_points(left.centred, None, jnp.where(gamma > 0, gamma, gamma.max()))
-        limit = _unsafe_below(bounded, lipschitz, tolerance)
-        squared, unsafe = _unsafe_pairs(squared, limit, left, right)
-        # Ordinary rows have no limit, and are spared the pass over their block.
-        redo = lax.cond(_any_in_batch(limit > 0), lambda: _any_in_batch(unsafe), lambda: False)
-        exact = lax.cond(
-            redo,
-            jax.checkpoint(_by_differences, prevent_cse=False),
-            lambda *_: jnp.zeros(squared.shape, squared.dtype),
-            *(left.rows, right.rows, weights),
-        )
-        squared = jnp.where(redo, factor * exact, squared)
-    return _at_most(squared, _UNDERFLOWED)
+        squared = _checked(left, right, factor, weights, lipschitz, tolerance)
+    return squared
+
+
+def _checked(
+    left: Points,
+    right: Points,
+    factor: Array,
+    weights: Array | None,
+    lipschitz: float,
+    tolerance: ArrayLike,
+) -> Array:
+    """r² by the product form or, if that would be unsafe for any pair, by differences."""
+    gamma, bounded = factor if weights is None else weights, left
+    if weights is not None and not isinstance(left.centred, SparseRows):
+        # A gamma of 0 still has a derivative.
+        bounded = centred_points(left.centred, None, jnp.where(gamma > 0, gamma, gamma.max()))
+    limit = _unsafe_below(bounded, lipschitz, tolerance)
+    has_far_row, shape = _any_in_batch(limit > 0), (len(left.norms), len(right.norms))
+
+    def multiplied() -> Array:
+        return _denoised(by_products(left, right, gamma), left.norms)
+
+    def subtracted() -> Array:
+        return jax.checkpoint(_by_differences, prevent_cse=False)(left.rows, right.rows, weights)
+
+    if math.prod(shape) > _CACHED_ENTRIES and lipschitz < math.inf:
+        return lax.cond(has_far_row, lambda: factor * subtracted(), multiplied)
+    # In a tile the product stays outside the branches, where its derivative is twice as fast.
+    squared, unsafe = _unsafe_pairs(multiplied(), limit, left, right)
+    redo = lax.cond(has_far_row, lambda: _any_in_batch(unsafe), lambda: False)
+    exact = lax.cond(redo, subtracted, lambda: jnp.zeros(shape, squared.dtype))
+    return jnp.where(redo, factor * exact, squared)
 
 
 def by_products(left: Points, right: Points, gamma: ArrayLike) -> Array:
@@ -172,11 +189,6 @@ def _denoised(squared: Array, norms: Array) -> Array:
     """Make r² exactly 0 where it is only rounding error, and keep its derivatives."""
     noise = 4 * jnp.finfo(squared.dtype).eps * norms[:, None]
     return jnp.where(squared > noise, squared, squared - lax.stop_gradient(squared))
-
-
-def _at_most(values: Array, limit: float) -> Array:
-    """Unlike `minimum`, this gives an infinite value the derivative 0."""
-    return jnp.where(values > limit, limit, values)
 
 
 @custom_vmap
@@ -252,7 +264,8 @@ def _add_differences(total: Array, X: AnyRows, Z: AnyRows, weights: Array | None
     total, _ = lax.scan(
         jax.checkpoint(add, prevent_cse=False), total, jax.tree.map(by_pass, columns)
     )
-    return _at_most(total, float(jnp.finfo(total.dtype).max))
+    largest = jnp.finfo(total.dtype).max  # infinity would make the derivative in gamma NaN
+    return jnp.where(total > largest, largest, total)
 
 
 def _by_large_columns(

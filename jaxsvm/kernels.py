@@ -35,6 +35,8 @@ __all__ = [
     "Sum",
 ]
 
+_UNDERFLOWED = 1e6  # an r² at which exp(-r) is 0, and a polynomial beside it is still finite
+
 
 @dataclass_transform(frozen_default=True)
 class Kernel(PyTree):
@@ -221,12 +223,15 @@ class DistanceKernel(Kernel):
         raise NotImplementedError
 
 
-def _radial(squared: Array, polynomial: Callable[[Array], Any], near: Array, power: float) -> Array:
-    """polynomial(r) exp(-r), but the series `near` at r ≈ 0, where the root has no derivative."""
+def _radial(
+    squared: Array, polynomial: Callable[[Array], Any], series: Callable[[Array], Any], power: float
+) -> Array:
+    """polynomial(r) exp(-r), but `series(r²)` at r ≈ 0, where the root has no derivative."""
     xp = namespace(squared)
+    squared = xp.where(squared > _UNDERFLOWED, _UNDERFLOWED, squared)
     is_near = squared <= xp.finfo(squared.dtype).eps ** power
     r = xp.sqrt(xp.where(is_near, 1, squared))
-    return xp.where(is_near, near, polynomial(r) * xp.exp(-r))[()]
+    return xp.where(is_near, series(squared), polynomial(r) * xp.exp(-r))[()]
 
 
 class RBF(DistanceKernel):
@@ -250,7 +255,7 @@ class Laplacian(DistanceKernel):
     """exp(-r), with Euclidean r: Matérn 1/2. Its derivatives at r = 0 are taken to be 0."""
 
     def profile(self, squared: Array) -> Array:
-        return _radial(squared, lambda _: 1, namespace(squared).ones_like(squared), 2)
+        return _radial(squared, lambda _: 1, lambda _: 1, 2)
 
 
 class Matern32(DistanceKernel):
@@ -259,7 +264,7 @@ class Matern32(DistanceKernel):
     lipschitz = 1.5
 
     def profile(self, squared: Array) -> Array:
-        return _radial(3 * squared, lambda s: 1 + s, 1 - 1.5 * squared, 1)
+        return _radial(3 * squared, lambda s: 1 + s, lambda q: 1 - q / 2, 1)
 
 
 class Matern52(DistanceKernel):
@@ -268,8 +273,9 @@ class Matern52(DistanceKernel):
     lipschitz = 5 / 6
 
     def profile(self, squared: Array) -> Array:
-        near = 1 - 5 / 6 * squared + 25 / 24 * squared**2
-        return _radial(5 * squared, lambda s: 1 + s + s * s / 3, near, 2 / 3)
+        return _radial(
+            5 * squared, lambda s: 1 + s + s * s / 3, lambda q: 1 - q / 6 + q * q / 24, 2 / 3
+        )
 
 
 class Sum(Kernel):

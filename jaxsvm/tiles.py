@@ -22,7 +22,7 @@ _FEW_PAIRS = 1 << 17  # these take under a millisecond, so the time to compile m
 # The most that cancellation may add to a kernel entry, and to a sum of them with coefficients.
 ENTRY_ERROR, _SUM_ERROR = 1e-10, 1e-7
 # Float32 cannot promise those. These are usual errors, which add up at random.
-_FLOAT32_ENTRY_ERROR, _FLOAT32_SUM_ERROR = 4e-6, 3e-4
+_FLOAT32_ENTRY_ERROR, _FLOAT32_SUM_ERROR = 8e-6, 3e-4
 
 
 def origin_of(Z: Any, *others: Any) -> Any:
@@ -65,7 +65,7 @@ def _unless_small(tolerance: Tolerance, X: AnyRows, columns: int, origin: Any) -
 
 
 def whole_gram(kernel: Kernel, X: Any, Z: Any, tolerance: Tolerance = 0.0) -> Array:
-    """The kernel between all rows of X and of Z, as one block."""
+    """The kernel between all rows of X and of Z."""
     origin = origin_of(Z, X)
     left, right = (blocks.features(kernel, rows, origin) for rows in (X, Z))
     return blocks.block(kernel, left, right, _unless_small(tolerance, X, len(Z), origin))

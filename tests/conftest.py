@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -31,6 +32,14 @@ def pytest_configure(config):
         os.environ["JAXSVM_TEST_PROGRAMS"] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ["JAXSVM_TEST_PROGRAMS"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_memory_maps():
+    """Each compiled program keeps hundreds, and Linux ends a process that has 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="module")

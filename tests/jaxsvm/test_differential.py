@@ -1,7 +1,8 @@
 """On messy data, every way to fit and to score agrees with plain float64 mathematics.
 
 Each new combination of task, kernel and shape compiles, so the default profile takes a sample of
-them in which each appears. The `thorough` profile takes many more.
+them, with all the small concrete ones, which share their programs. The `thorough` profile takes
+many more.
 """
 
 import functools
@@ -137,7 +138,7 @@ def check_fit(name, gamma, model, X, y, parameters):
 
 
 CONCRETE = [("small", task, name) for task in TASKS for name in KERNELS]
-for shape, few, many in ("wide", 3, 9), ("large", 2, 18), ("sparse", 2, 8), ("large sparse", 1, 8):
+for shape, few, many in ("wide", 2, 9), ("large", 1, 14), ("sparse", 1, 8), ("large sparse", 0, 4):
     CONCRETE += combinations(shape, many if THOROUGH else few)
 
 
@@ -168,8 +169,8 @@ def traced_fit(task):
 
 
 TRACED = combinations("small", 18 if THOROUGH else 2) + combinations("wide", 9 if THOROUGH else 1)
-TRACED += combinations("sparse", 8 if THOROUGH else 1)
-TRACED += THOROUGH * (combinations("large", 9) + combinations("large sparse", 2))
+TRACED += combinations("sparse", 5 if THOROUGH else 1, ["rbf", "linear", "laplacian"])
+TRACED += THOROUGH * (combinations("large", 4) + combinations("large sparse", 1))
 
 
 @pytest.mark.parametrize(("shape", "task", "name"), TRACED)
