@@ -69,3 +69,12 @@ def test_the_library_and_the_reference_are_independent(package, forbidden):
                 imported.add((node.module or "").partition(".")[0])
     assert "numpy" in imported
     assert not imported & forbidden
+
+
+def test_type_checkers_see_the_names_that_load_on_first_use():
+    tree = ast.parse(Path(jaxsvm.__file__).read_text("utf-8"))
+    (branch,) = (node for node in tree.body if isinstance(node, ast.If))
+    seen = {alias.asname: node.module for node in branch.body for alias in node.names}
+    assert sorted(seen) == dir(jaxsvm)
+    for name in jaxsvm.__all__:
+        assert getattr(jaxsvm, name).__module__ == seen[name]
