@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import jax
@@ -22,6 +23,7 @@ settings.register_profile(
     "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300
 )
 settings.load_profile("seeded")
+_next_count = [0.0]  # when to count the memory maps again
 
 
 def pytest_configure(config):
@@ -34,12 +36,14 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def few_memory_maps():
     """Each compiled program keeps hundreds, and Linux ends a process that has 65,530."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
-        jax.clear_caches()
+    if time.monotonic() > _next_count[0] and maps.exists():  # counting takes milliseconds
+        _next_count[0] = time.monotonic() + 5
+        if maps.read_bytes().count(b"\n") > 35_000:
+            jax.clear_caches()
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from jaxsvm.solver.active_set import ActiveSet
 from jaxsvm.solver.qp import QP, feasible_point, masked_sums, midpoint, offset_interval
 from jaxsvm.solver.result import Goal, Solution, entry_tolerance
 from jaxsvm.solver.state import Phase, Problem, State
-from jaxsvm.sparse import Rows
+from jaxsvm.sparse import Rows, squared_norms
 from jaxsvm.split_rows import AnyRows, SplitRows
 from jaxsvm.status import Status
 from jaxsvm.tiles import origin_of
@@ -27,6 +27,7 @@ _TOLERABLE_ROUNDING = 0.01
 _AIMS = 1e-4, 1e-6, 1e-9
 _WIDENING = 20  # times the last aim, so that the solver resolves it
 _WEIGHT_ROUNDING = 2.0**-22  # of a bound or a total, which takes a few products in float32
+_SLIVER_SHARE = 0.05  # of tol: what the solver and the rounding of the model leave over
 
 
 def solve(
@@ -54,12 +55,11 @@ def _solve(
         solution = _solve_exactly(kernel, X, qp, goal, aims, *start, memory)
     else:
         solution, widening = _solve_from(kernel, X, qp, goal, *start, memory), jnp.zeros(())
-    coef = solution.coef
     if dtype == jnp.float32:
-        solution = _without_slivers(qp, solution)
+        solution = _without_slivers(kernel, X, qp, goal, solution)
     # A row midway between edges that were tied is held by both. One on an edge is twice as far.
     active = active_set.identify(qp, solution, slack=1.5 * widening)
-    solution = _with_rounding_status(solution._replace(coef=coef), goal, dtype)
+    solution = _with_rounding_status(solution, goal, dtype)
     return jax.tree.map(lambda a: a.astype(dtype), (solution, active))
 
 
@@ -156,9 +156,13 @@ def _solve_large(
         del fast[Phase.INTERIOR]
         state = steps.advance(problem, state, math.inf, fast)._replace(cache=None)
         restart = functools.partial(planning.restart, problem)
-        state = lax.cond(state.tally.phase == Phase.DONE.value, lambda s: s, restart, state)
+        done = state.tally.phase == Phase.DONE.value
+        state = lax.cond(done, lambda s: s, restart, state)
         phases[Phase.ADMM] = _skip_to_interior
         last = problem._replace(geometry=geometry.replace(precise=True))
+        # The verdict magnifies a far row's error only if the scores are still from float32.
+        working = geometry.working._replace(norms=jnp.where(done, geometry.working.norms, 0))
+        problem = problem._replace(geometry=geometry.replace(working=working))
     else:
         last = problem
     return certify.finish(problem, steps.advance(last, state, math.inf, phases))
@@ -169,15 +173,21 @@ def _skip_to_interior(_: Problem, state: State) -> State:
     return state.update(phase=Phase.INTERIOR.value)
 
 
-def _without_slivers(qp: QP, solution: Solution) -> Solution:
+def _without_slivers(kernel: Kernel, X: Rows, qp: QP, goal: Goal, solution: Solution) -> Solution:
     """Put on their bounds the variables that only float32 weights or totals keep off them.
 
-    Otherwise the offset would jump from the middle of its interval to one end.
+    Otherwise the offset would jump from the middle of its interval to one end. They stay where the
+    move would change a score by more than a small part of the tolerance.
     """
     coef = solution.coef
     bound = jnp.where(coef - qp.lower < qp.upper - coef, qp.lower, qp.upper)
     distance, size = masked_sums(qp.members, jnp.abs(coef - bound), jnp.abs(coef))
-    sliver = distance <= _WEIGHT_ROUNDING * size
+    if is_linear(kernel):
+        curvature = squared_norms(X.astype(float)).max()
+    else:
+        curvature = solution.fragility / jnp.linalg.norm(jnp.where(qp.free(coef), coef, 0))
+    harmful = distance * curvature > _SLIVER_SHARE * goal.tol * goal.unit(solution.offset)
+    sliver = (distance <= _WEIGHT_ROUNDING * size) & ~harmful
     coef = jnp.where(qp.spread(sliver), bound, coef)
     middle = midpoint(*offset_interval(qp, coef, qp.target - solution.scores[None]))
     offset = jnp.where(sliver, middle, solution.offset)

@@ -176,3 +176,12 @@ def test_the_derivative_in_a_gamma_of_zero():
     by_model = scores_and_gradients(Model.from_dual(RBF(gamma), X, y, 0.0), X)[1][0]
     expected = -(rbf(gamma)(X, X) * y * (X[:, :1] - X[:, 0]) ** 2).sum()
     assert by_model.kernel.gamma[0] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_large_traced_fit_of_distant_groups_converges():
+    X = clouds(1100)[0]
+    X[:, 0] += 2e7 * (np.arange(len(X)) % 3)
+    X = np.float32(X)
+    model = jax.jit(lambda X: jaxsvm.fit_one_class(RBF(1.0), X))(X)
+    assert model.info.converged
+    check_kkt(model, X, gram_function=rbf(1.0))

@@ -104,8 +104,15 @@ def test_gram_under_jit_vmap_and_grad(either_precision):
 @pytest.mark.parametrize("name", [name for name in KERNELS if name != "per-feature"])
 def test_no_temporary_has_an_entry_for_each_pair_and_feature(name):
     rows = jax.ShapeDtypeStruct((1000, 200), np.float32)
-    compiled = jax.jit(gram).lower(KERNELS[name](0.5)[0], rows, rows).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 1000 * 1000 * 200 / 20
+
+    def scratch(function, *first):
+        compiled = jax.jit(function).lower(*first, rows, rows).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    workspace = scratch(
+        lambda X, Z: jnp.matmul(X, Z.T, precision="highest")
+    )  # a GPU's BLAS has one
+    assert scratch(gram, KERNELS[name](0.5)[0]) - workspace < 4 * 1000 * 1000 * 200 / 20
 
 
 @pytest.mark.parametrize("kernel", [KERNELS["combined"](0.5)[0], Custom(jnp.dot)])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxsvm import Status, decision_function, fit_svc, predict
-from jaxsvm.kernels import RBF
+from jaxsvm import Status, decision_function, fit_nu_svr, fit_svc, predict
+from jaxsvm.kernels import RBF, Sigmoid
 from jaxsvm.testing import check_kkt
-from tests.problems import SMALL, clouds
+from tests.problems import SMALL, clouds, data_for
 
 X, Y = clouds()
 ONES = np.ones(SMALL)
@@ -116,3 +116,12 @@ def test_a_failure_is_never_a_plausible_number(changes, status):
 def test_a_time_limit_cannot_be_traced():
     with pytest.raises(ValueError, match="time_limit"):
         jax.jit(lambda C: fit_svc(RBF(0.5), X, Y, C, time_limit=1))(1.0)
+
+
+def test_a_total_that_float32_rounds_leaves_no_sliver_of_a_coefficient():
+    """nu × rows is whole but for rounding, and so flat a kernel leaves no vector free."""
+    rows, targets = (np.float32(part) for part in data_for("nu_svr"))
+    fitter = jax.jit(lambda nu: fit_nu_svr(Sigmoid(1e-3), rows, targets, 0.7, nu))
+    for nu in (0.1, 0.2, 0.3):
+        assert fitter(nu).info.converged
+        check_kkt(fitter(nu), rows, targets, C=0.7, nu=nu)
