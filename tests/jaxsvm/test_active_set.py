@@ -12,6 +12,8 @@ import jaxsvm
 from jaxsvm.kernels import RBF, Linear
 from tests.problems import LARGE, SMALL, TASKS, clouds, fit
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 POINT = np.array([0.3, 1.2, -0.4])
 
 

@@ -13,6 +13,8 @@ from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.sigmoids import fit_sigmoids
 from tests.problems import LARGE, SMALL, clouds
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KERNEL = RBF(0.3)
 POINTS = clouds(8, seed=9)[0]
 

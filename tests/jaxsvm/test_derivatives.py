@@ -19,6 +19,8 @@ from jaxsvm.kernels import RBF, Custom, Linear
 from jaxsvm.testing import overlapping_data, regression_data
 from tests.problems import KERNELS, PARAMETERS, TASKS, cauchy, clouds, data_for, fit, solve
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 ROWS, MANY = 24, 270
 POINTS = clouds(3, seed=9)[0]
 OURS = {

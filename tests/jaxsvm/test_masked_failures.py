@@ -13,6 +13,8 @@ from jaxsvm import Status
 from jaxsvm.kernels import RBF, Linear, Polynomial
 from tests.problems import clouds
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X, Y = clouds(20)
 SHARED = {"shift": np.zeros(3), "gamma": 0.5, "C": 1.0, "weight": np.ones(20), "test": X[:4] / 2}
 SOUND = {"X": X, "y": Y, "gamma": 1.0, "C": 1.0, "weight": np.ones(20), "max_iter": 1e6}

@@ -1,9 +1,12 @@
 import jax
 import numpy as np
+import pytest
 import scipy.sparse
 
 import jaxsvm
 from jaxsvm.kernels import RBF
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def test_sparse_rows_give_the_gradient_of_dense_ones(x64):

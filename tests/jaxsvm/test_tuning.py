@@ -9,6 +9,8 @@ from jaxsvm import tune
 from jaxsvm.kernels import RBF, Custom
 from tests.problems import SMALL, clouds
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X = clouds(distance=0)[0]
 FOLDS = [(np.arange(SMALL) % 3 != i, np.arange(SMALL) % 3 == i) for i in range(3)]
 THREE = np.array(["a", "b", "c"])[np.digitize(X[:, 1], [-0.4, 0.4])]
