@@ -33,11 +33,12 @@ def _batch(settings: Settings) -> tuple[float, float, dict]:
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    names = cases.GENERATED
-    if settings.data:
+    names, sizes = cases.GENERATED[:1], [1000]
+    if settings.data and not settings.quick:
+        sizes.append(15_000)
         names = (*cases.BINARY, *cases.FAMILY, "all of Fashion-MNIST")
     jobs = {name: (_fit_and_predict, name) for name in names}
-    jobs |= {f"gradient, {rows:,} rows": (_gradient, rows) for rows in (1000, 15_000)}
+    jobs |= {f"gradient, {rows:,} rows": (_gradient, rows) for rows in sizes}
     jobs["vmap of 1,000 fits"] = (_batch,)
     rows = []
     for name, job in jobs.items():
