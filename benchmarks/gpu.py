@@ -12,6 +12,12 @@ def _on(platforms: str, function: Callable, *args: object):
     return function(*args)
 
 
+def _has_gpu() -> bool:
+    import jax
+
+    return jax.default_backend() == "gpu"
+
+
 def _fit_and_predict(name: str, settings: Settings) -> tuple[float, float, dict]:
     if name == "all of Fashion-MNIST":
         case = cases.Case(*scale.data("fashion"), params={"C": 10.0})
@@ -33,6 +39,8 @@ def _batch(settings: Settings) -> tuple[float, float, dict]:
 
 
 def run(settings: Settings) -> Iterator[Table]:
+    if not isolated(_on, "cuda,cpu", _has_gpu):  # JAX would quietly use the CPU
+        raise SystemExit("This suite needs a GPU, and JAX finds none.")
     names, sizes = cases.GENERATED[:1], [1000]
     if settings.data and not settings.quick:
         sizes.append(15_000)
