@@ -18,7 +18,7 @@ from jaxsvm.formulations import Formulation
 from jaxsvm.model import Model
 from jaxsvm.multiclass import Split
 from jaxsvm.paths import Outcome, fit_paths
-from jaxsvm.scoring import binary_scores
+from jaxsvm.scoring import binary_scores, rows_at_a_time
 from jaxsvm.sigmoids import fit_sigmoids, has_small_class, sharpen
 from jaxsvm.status import ConvergenceWarning, FitInterrupted, Status
 from jaxsvm.training import Options, Training
@@ -27,7 +27,6 @@ from jaxsvm.validation import Checks
 _FOLDS = 5  # as in LIBSVM
 # The sharpness is one number, which a sample of this size sets well. All its scores are held.
 _SAMPLE_ROWS, _SAMPLE_SCORES = 2048, 1 << 21
-_BATCH_SCORES = 1 << 23  # 64 MiB: one-vs-one scores every pair, though a row needs only its own
 
 _compiled_sigmoids = jax.jit(fit_sigmoids, static_argnames="strategy")
 
@@ -133,7 +132,7 @@ def _score_batches(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Batches of these training rows, each with its scores in every problem."""
     n_problems = np.size(model.intercept)
-    step = _BATCH_SCORES // n_problems
+    step = rows_at_a_time(model)
     for batch in np.split(rows, range(step, len(rows), step)):
         yield batch, binary_scores(model, training.X[batch]).reshape(len(batch), n_problems)
 

@@ -137,7 +137,7 @@ def _apply(model: Model, X: Any, mesh: Mesh | None, function: Callable) -> Any:
 
 def in_parts(model: Model, X: Any, function: Callable[[Any], np.ndarray]) -> np.ndarray:
     """`function(X)`, on few enough concrete rows at a time to hold all their binary scores."""
-    rows, most = X.shape[0], _rows_at_a_time(model)
+    rows, most = X.shape[0], rows_at_a_time(model)
     if rows <= most:
         return function(X)
     height = -(-rows // -(-rows // most))  # equal parts share compiled code
@@ -149,7 +149,8 @@ def in_parts(model: Model, X: Any, function: Callable[[Any], np.ndarray]) -> np.
     return result
 
 
-def _rows_at_a_time(model: Model) -> int:
+def rows_at_a_time(model: Model) -> int:
+    """The most rows whose binary scores are held at once."""
     return max(1, _BATCH_SCORES // np.size(model.intercept))
 
 
@@ -207,7 +208,7 @@ def _traced_results(model: Model, X: Any, valid: Any, finish: Callable | None) -
         failed = jnp.isnan(model.intercept).any()
         return failures.contained(finish, failed, scores, model.calibration, model.multiclass)
 
-    return map_tiles(of_rows, X, _rows_at_a_time(model))
+    return map_tiles(of_rows, X, rows_at_a_time(model))
 
 
 def _traced_scores(model: Model, X: Any) -> Array:
