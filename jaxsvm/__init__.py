@@ -6,7 +6,7 @@ Names load on first use, so that the command line can answer `--help` without im
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxsvm import forks as forks  # it must be watching before the program forks
+from jaxsvm.backend import forks as forks  # it must be watching before the program forks
 
 __version__ = "0.1.0"
 
@@ -15,14 +15,15 @@ _MODULES = {
     "files.libsvm_model": ("export_libsvm", "import_libsvm"),
     "files.model_file": ("save", "load"),
     "explain": ("influence", "nearest_across", "saliency"),
-    "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class"),
-    "gram_matrix": ("gram",),
+    "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class", "plan_fit"),
+    "kernels.gram_matrix": ("gram",),
     "model": ("Model",),
-    "nystroem": ("fit_nystroem",),
-    "scoring": ("binary_scores", "decision_function", "predict", "predict_proba"),
+    "fit.nystroem": ("fit_nystroem",),
+    "model.scoring": ("binary_scores", "decision_function", "predict", "predict_proba"),
     "selection": ("GridScores", "grid_search"),
+    "solver.plan": ("Plan",),
     "status": ("ConvergenceWarning", "FitInfo", "FitInterrupted", "Status"),
-    "tuning": ("Tuned", "tune"),
+    "selection.tuning": ("Tuned", "tune"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 _SUBMODULES = ("files", "kernels", "plots", "sklearn", "testing")
@@ -47,21 +48,23 @@ if TYPE_CHECKING:
     from jaxsvm.fit import fit_one_class as fit_one_class
     from jaxsvm.fit import fit_svc as fit_svc
     from jaxsvm.fit import fit_svr as fit_svr
-    from jaxsvm.gram_matrix import gram as gram
+    from jaxsvm.fit import plan_fit as plan_fit
+    from jaxsvm.fit.nystroem import fit_nystroem as fit_nystroem
+    from jaxsvm.kernels.gram_matrix import gram as gram
     from jaxsvm.model import Model as Model
-    from jaxsvm.nystroem import fit_nystroem as fit_nystroem
-    from jaxsvm.scoring import binary_scores as binary_scores
-    from jaxsvm.scoring import decision_function as decision_function
-    from jaxsvm.scoring import predict as predict
-    from jaxsvm.scoring import predict_proba as predict_proba
+    from jaxsvm.model.scoring import binary_scores as binary_scores
+    from jaxsvm.model.scoring import decision_function as decision_function
+    from jaxsvm.model.scoring import predict as predict
+    from jaxsvm.model.scoring import predict_proba as predict_proba
     from jaxsvm.selection import GridScores as GridScores
     from jaxsvm.selection import grid_search as grid_search
+    from jaxsvm.selection.tuning import Tuned as Tuned
+    from jaxsvm.selection.tuning import tune as tune
+    from jaxsvm.solver.plan import Plan as Plan
     from jaxsvm.status import ConvergenceWarning as ConvergenceWarning
     from jaxsvm.status import FitInfo as FitInfo
     from jaxsvm.status import FitInterrupted as FitInterrupted
     from jaxsvm.status import Status as Status
-    from jaxsvm.tuning import Tuned as Tuned
-    from jaxsvm.tuning import tune as tune
 else:
     __all__ = sorted(_HOMES)
 

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvm.arrays import under_transform
+from jaxsvm.backend.engine import under_transform
+from jaxsvm.backend.precision import float64
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import REGRESSORS, Model
-from jaxsvm.precision import float64
-from jaxsvm.scoring import binary_scores, check_columns, in_parts, predict
+from jaxsvm.model.scoring import binary_scores, check_columns, in_parts, predict
+from jaxsvm.model.voting import opponents
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.validation import Checks, as_rows, is_scipy
-from jaxsvm.voting import opponents
 
 _RAYS, _STARTS, _CANDIDATES, _PROBES = 4, 16, 256, 512
 _TURNS, _HALVINGS = 200, 34

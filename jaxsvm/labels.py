@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvm.arrays import is_traced
+from jaxsvm.backend.engine import is_traced
 from jaxsvm.validation import Checks, as_vector
 
 MAX_CLASSES = 1000

@@ -9,9 +9,9 @@ import numpy as np
 from jaxsvm.extras import require
 from jaxsvm.kernels import Precomputed
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
-from jaxsvm.scoring import binary_scores, decision_function, in_parts, predict, predict_proba
+from jaxsvm.model.scoring import binary_scores, decision_function, in_parts, predict, predict_proba
+from jaxsvm.model.voting import opponents
 from jaxsvm.validation import Checks, as_rows, as_vector, is_scipy
-from jaxsvm.voting import opponents
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

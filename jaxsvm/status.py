@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsvm.arrays import namespace
-from jaxsvm.pytree import PyTree
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.pytree import PyTree
 
 
 class Status(enum.IntEnum):

@@ -5,15 +5,22 @@ Values that belong to a JAX transform cannot raise. For those, `Checks` gathers 
 
 import numbers
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm.arrays import is_traced, namespace
-from jaxsvm.kernels import Kernel, Precomputed, built_in_type, own_parameters, require_number
+from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.sparse import SparseRows
+
+# Rows as a user gives them: an array, nested lists, a data frame or a sparse matrix. Those
+# libraries share no type, and most of them are optional.
+Table: TypeAlias = Any
+# The same once checked: an array of floats or a SciPy CSR array, which has no type hints.
+Matrix: TypeAlias = Any
+# A value for each row: an array, a list or a series.
+Vector: TypeAlias = Any
 
 
 class Checks:
@@ -26,7 +33,7 @@ class Checks:
         """`holds` is one truth value, or one for each row of `values`."""
         if is_traced(holds):
             self.valid = self.valid & jnp.all(holds)
-        elif not np.all(holds):
+        elif holds is not True and not np.all(holds):
             found = "" if values is None else f", but is {values}"
             if np.ndim(holds):
                 row = int(np.argmin(holds))
@@ -70,28 +77,6 @@ class Checks:
         self.require(values.sum() > 0, "sample_weight", "must not be zero for every row")
         return values
 
-    def kernel(self, kernel: Any, n_features: int | None) -> None:
-        """A user's code may map the rows to any width, so inside it `n_features` is None."""
-        n_features = n_features if built_in_type(as_kernel(kernel)) else None
-        for part in kernel.parts().values():
-            if isinstance(part, Precomputed):
-                raise TypeError(
-                    "Precomputed() cannot be added or multiplied: do that to the matrix."
-                )
-            self.kernel(part, n_features)
-        for name, value in own_parameters(kernel):
-            require_number(name, value)
-            if name == "degree" and not isinstance(value, numbers.Integral):
-                raise ValueError(f"degree must be a whole number, but is {value!r}.")
-            width = n_features or np.size(value)
-            if np.shape(value) not in ((), (width,) if name == "gamma" else ()):
-                each = f", or one for each of the {width} features" * (name == "gamma")
-                raise ValueError(f"{name} must be one number{each}, not shape {np.shape(value)}.")
-            value = value if is_traced(value) else np.asarray(value, float)
-            self.require(namespace(value).isfinite(value), name, "must be finite", value)
-            if name != "coef0":
-                self.require(value >= 0, name, "must not be negative", value)
-
     def finite_rows(self, X: Any, name: str = "X") -> Any:
         """Each row's squared length, which costs one pass and shows any NaN or infinity."""
         if is_traced(X):
@@ -109,22 +94,15 @@ class Checks:
         return squares
 
 
-def as_kernel(kernel: Any) -> Kernel:
-    if not isinstance(kernel, Kernel):
-        raise TypeError(
-            f"kernel must be a kernel such as jaxsvm.kernels.RBF(gamma=0.5), but is {kernel!r}. "
-            "Wrap a function of two points in jaxsvm.kernels.Custom."
-        )
-    return kernel
-
-
 def is_scipy(X: Any) -> bool:
     """Whether X is a SciPy sparse matrix, without the cost of importing SciPy."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
 
 
 def mean_row_length(X: Any) -> float:
-    """The entries that are stored for each concrete row."""
+    """The entries that are stored for each row. Traced sparse rows count their padding."""
+    if isinstance(X, SparseRows):
+        return X.values.size / max(len(X), 1)
     return X.nnz / max(X.shape[0], 1) if is_scipy(X) else X.shape[1]
 
 

@@ -15,7 +15,7 @@ from jaxsvm.cli.summary import describe_score
 from jaxsvm.files.atomic import replacing
 from jaxsvm.files.unseen import absorb_unseen
 from jaxsvm.model import CLASSIFIERS, Model
-from jaxsvm.scoring import decision_function, predict, predict_proba
+from jaxsvm.model.scoring import decision_function, predict, predict_proba
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

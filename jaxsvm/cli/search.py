@@ -8,10 +8,10 @@ import numpy as np
 from jaxsvm.cli.arguments import KERNELS
 from jaxsvm.cli.messages import say, show
 from jaxsvm.cli.pictures import new_axes, write_picture
+from jaxsvm.fit.training import prepare
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.model import REGRESSORS
 from jaxsvm.selection import GridScores, grid_search
-from jaxsvm.training import prepare
 
 _FOLDS = 5
 _GAMMA_FACTORS = 4.0 ** np.arange(-2, 3)

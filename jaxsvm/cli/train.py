@@ -19,7 +19,7 @@ from jaxsvm.cli.search import search
 from jaxsvm.cli.summary import describe_kernel, describe_score, equations
 from jaxsvm.files.cells import has_trailing_zero, looks_numeric, parse_labels, type_of_labels
 from jaxsvm.files.data import Dataset, read_data
-from jaxsvm.fitting import warn_instead
+from jaxsvm.fit import FORMULATIONS, train
 from jaxsvm.model import Model
 from jaxsvm.status import FitInterrupted, Status
 
@@ -62,8 +62,9 @@ def run(args: argparse.Namespace) -> Exit:
         grid = search(args, task, kernel, X, data.y, time_limit=time_left(), **settings)
         kernel, search_was_cut = grid.best_kernel, time_left() == 0
         settings |= {"C": grid.best_C} if task != "nu_svc" else {}
-    rows = (X,) if task == "one_class" else (X, data.y)
-    model, ending = _fit(task, kernel, *rows, warm_start=start, time_limit=time_left(), **settings)
+    model, ending = _fit(
+        task, kernel, X, data.y, warm_start=start, time_limit=time_left(), **settings
+    )
     ending = ending or (Status.TIME_LIMIT if search_was_cut else ending)
     if columns is not None:
         model = renumber(model, columns, data.layout.width)
@@ -171,16 +172,13 @@ def _earlier_model(path: str, task: str, data: Dataset) -> Model:
 
 def _fit(task: str, *given: Any, **settings: Any) -> tuple[Model, Status]:
     """The model, finished or not, and why the fit ended."""
-    endings: list[Status] = []
-    # The inner fits of --probability can fail when the model's own did not.
-    token = warn_instead.set(lambda status, _: endings.append(status))
+    parameters = {name: settings.pop(name) for name in ("C", "nu", "epsilon") if name in settings}
     try:
-        model = getattr(jaxsvm, f"fit_{task}")(*given, **settings)
+        model, shortfalls = train(FORMULATIONS[task].replace(**parameters), *given, **settings)
     except FitInterrupted as interruption:
         return interruption.model, Status.INTERRUPTED
-    finally:
-        warn_instead.reset(token)
-    return model, model.info.status or next(iter(endings), Status.CONVERGED)
+    # The inner fits of --probability can fail when the model's own did not.
+    return model, shortfalls[0].status if shortfalls else Status.CONVERGED
 
 
 def _report(model: Any, data: Dataset, settings: dict[str, Any], ending: Status) -> None:

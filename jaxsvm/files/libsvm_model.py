@@ -16,8 +16,8 @@ from jaxsvm.files.sparse_data import MAX_FEATURE_INDEX, read_libsvm
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.labels import MAX_CLASSES, Labels
 from jaxsvm.model import CLASSIFIERS, Model, in_numpy
+from jaxsvm.model.voting import opponents
 from jaxsvm.sparse import SparseRows
-from jaxsvm.voting import opponents
 
 _TASKS = {
     "c_svc": "svc",

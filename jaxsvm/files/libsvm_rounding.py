@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.kernels import Linear, Polynomial
 from jaxsvm.model import Model
-from jaxsvm.scoring import binary_scores
+from jaxsvm.model.scoring import binary_scores
 from jaxsvm.sparse import SparseRows
 
 _EPS = np.finfo(float).eps

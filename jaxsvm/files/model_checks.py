@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm.arrays import is_traced
+from jaxsvm.backend.engine import is_traced
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.kernels import Precomputed
+from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.labels import MAX_CLASSES
 from jaxsvm.model import CLASSIFIERS, TASKS, Model
 from jaxsvm.status import Status
@@ -36,7 +37,7 @@ def check_consistent(model: Model) -> None:
     _require(len(np.shape(model.support_vectors)) == 2, "support_vectors")
     count, width = model.support_vectors.shape[0], model.n_features
     _require(isinstance(width, int) and 0 < width < 2**31, "number of features")
-    Checks().kernel(model.kernel, width)
+    check_parameters(model.kernel, width, Checks())
 
     problems: tuple[int, ...] = ()
     columns: tuple[int, ...] = ()

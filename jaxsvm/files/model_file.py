@@ -13,8 +13,8 @@ from jaxsvm.files.atomic import FilePath
 from jaxsvm.files.dataset import Layout
 from jaxsvm.files.kernel_codec import decode_kernel, encode_kernel, own_parts
 from jaxsvm.files.model_checks import check_consistent, check_savable
-from jaxsvm.gram_matrix import gram
 from jaxsvm.kernels import Custom, Kernel
+from jaxsvm.kernels.gram_matrix import gram
 from jaxsvm.labels import Labels
 from jaxsvm.model import Model, in_numpy
 from jaxsvm.sparse import SparseRows

@@ -9,7 +9,8 @@ import scipy.sparse
 from sklearn import get_config
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.kernels import Precomputed, is_linear
+from jaxsvm.kernels import Precomputed
+from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.model import CLASSIFIERS, Model
 from jaxsvm.sparse import SparseRows
 

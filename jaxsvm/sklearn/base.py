@@ -1,9 +1,8 @@
 """What the estimators share: their parameters, the checks of their input, and the call to a fit."""
 
-import contextlib
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,8 +12,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from jaxsvm import fitting
+from jaxsvm.fit import train
+from jaxsvm.fit.formulations import Formulation
+from jaxsvm.fit.training import Options
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.engines import compile_option
 from jaxsvm.model import Model
 from jaxsvm.sklearn.attributes import FittedAttributes
 from jaxsvm.sklearn.kernel_parameter import (
@@ -27,7 +29,6 @@ from jaxsvm.sklearn.kernel_parameter import (
     with_parameter,
 )
 from jaxsvm.status import FitInterrupted, Status
-from jaxsvm.training import Options
 from jaxsvm.validation import Checks
 
 DEFAULT_CACHE_SIZE = int(Options.memory_budget) // 2**20  # MiB: the same budget as a plain fit
@@ -35,7 +36,7 @@ _FLOATS = (np.float64, np.float32)
 
 
 class BaseSVM(FittedAttributes, BaseEstimator):
-    """A subclass stores its parameters, and defines `_fit_model`."""
+    """A subclass stores its parameters, and defines `_formulation`."""
 
     kernel: Any
     tol: float
@@ -43,6 +44,7 @@ class BaseSVM(FittedAttributes, BaseEstimator):
     verbose: bool | int
     max_iter: int
     warm_start: bool
+    compile: bool | None = None  # for estimators that were pickled without it
 
     _flags: ClassVar[tuple[str, ...]] = ("shrinking", "warm_start")
 
@@ -54,15 +56,16 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         """
         before = dict(vars(self))
         try:
-            with _collected_warnings() as failures:
-                self._fit(X, y, sample_weight)
+            kernel, X, y, options = self._prepare(X, y, sample_weight)
+            model, shortfalls = train(self._formulation(), kernel, X, y, **options)
+            self._adopt(model)
         except BaseException as error:
             if isinstance(error, FitInterrupted) and self.warm_start:
                 self._adopt(error.model)
             else:
                 self.__dict__ = before
             raise
-        for status, message in failures[:1]:
+        for status, message in shortfalls[:1]:
             if status == Status.ITERATION_LIMIT:
                 message = (
                     f"Solver terminated early (max_iter={self.max_iter}).  Consider pre-processing "
@@ -91,13 +94,10 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         tags.input_tags.sparse = not tags.input_tags.pairwise
         return tags
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        kernel, X, y, options = self._prepare(X, y, sample_weight)
-        self._adopt(self._fit_model(kernel, X, y, **options))
-
     def _prepare(self, X: Any, y: Any, sample_weight: Any) -> tuple[Kernel, Any, Any, dict]:
-        """Check the input and record what it is like. Returns the arguments of `_fit_model`."""
+        """Check the input and record what it is like. Returns the arguments of the fit."""
         kernel, options = kernel_of(self), self._options()
+        options["compile"] = compile_option(self.compile, X)
         if scipy.sparse.issparse(X) and is_precomputed(self.kernel):
             raise TypeError("Sparse precomputed kernels are not supported: pass X.toarray().")
         self._matrix_function = (self.kernel, X) if is_matrix_function(self.kernel) else None
@@ -116,7 +116,7 @@ class BaseSVM(FittedAttributes, BaseEstimator):
             X = call_matrix_function(self.kernel, X, X)
         return kernel, X, y, options
 
-    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
+    def _formulation(self) -> Formulation:
         raise NotImplementedError
 
     def _adopt(self, model: Model) -> None:
@@ -160,17 +160,17 @@ class BaseSVM(FittedAttributes, BaseEstimator):
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
 
-    def _model_and_rows(self, X: Any) -> tuple[Model, Any]:
-        """The arguments of a scoring function."""
-        model = self._fitted_model()
+    def _scored(self, score: Callable[..., np.ndarray], X: Any) -> np.ndarray:
+        """The result of one of the scoring functions."""
+        model, compile = self._fitted_model(), compile_option(self.compile, X)
         if self._matrix_function:
             function, training_rows = self._matrix_function
-            return model, call_matrix_function(function, X, training_rows)
+            return score(model, call_matrix_function(function, X, training_rows), compile=compile)
         X = self._checked_X(X, reset=False)
         if not self._sparse and scipy.sparse.issparse(X):
             name = type(self).__name__
             raise ValueError(f"cannot use sparse input in {name!r} trained on dense data")
-        return model, X
+        return score(model, X, compile=compile)
 
 
 def _checked_weights(sample_weight: Any, rows: int) -> Any:
@@ -182,14 +182,3 @@ def _checked_weights(sample_weight: Any, rows: int) -> Any:
             "sample_weight: Invalid input - all samples have zero or negative weights."
         )
     return Checks().weights(sample_weight, rows)
-
-
-@contextlib.contextmanager
-def _collected_warnings() -> Iterator[list[tuple[Status, str]]]:
-    """Collect what this thread's fits would warn of. A warnings filter would affect all threads."""
-    failures: list[tuple[Status, str]] = []
-    token = fitting.warn_instead.set(lambda *failure: failures.append(failure))
-    try:
-        yield failures
-    finally:
-        fitting.warn_instead.reset(token)

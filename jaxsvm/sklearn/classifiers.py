@@ -9,11 +9,10 @@ from sklearn.utils import check_random_state, compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
-from jaxsvm import scoring
-from jaxsvm.fit import fit_nu_svc, fit_svc
+from jaxsvm.fit import formulations
 from jaxsvm.kernels import Kernel
 from jaxsvm.labels import encode, plain_labels
-from jaxsvm.model import Model
+from jaxsvm.model import Model, scoring
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
 from jaxsvm.validation import Checks
@@ -39,13 +38,13 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         """
         by_pair = self.decision_function_shape == "ovo"
         score = scoring.binary_scores if by_pair else scoring.decision_function
-        return score(*self._model_and_rows(X))
+        return self._scored(score, X)
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score, or the most probable one if `probability` was on."""
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
-        return scoring.predict(*self._model_and_rows(X))
+        return self._scored(scoring.predict, X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows whose class is predicted."""
@@ -67,7 +66,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
-        return scoring.predict_proba(*self._model_and_rows(X))
+        return self._scored(scoring.predict_proba, X)
 
     @available_if(_check_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -136,7 +135,7 @@ class SVC(BaseClassifier):
     """Support vector classification, with the parameters and attributes of `sklearn.svm.SVC`.
 
     `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
-    After a fit, `model_` is the `jaxsvm.Model`.
+    `compile` is True for XLA and False for NumPy. After a fit, `model_` is the `jaxsvm.Model`.
     """
 
     def __init__(
@@ -158,6 +157,7 @@ class SVC(BaseClassifier):
         break_ties: bool = False,
         random_state: Any = None,
         warm_start: bool = False,
+        compile: bool | None = None,
     ) -> None:
         self.C = C
         self.kernel = kernel
@@ -175,9 +175,10 @@ class SVC(BaseClassifier):
         self.break_ties = break_ties
         self.random_state = random_state
         self.warm_start = warm_start
+        self.compile = compile
 
-    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        return fit_svc(kernel, X, y, self.C, **options)
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.CSVC(self.C)
 
 
 class NuSVC(BaseClassifier):
@@ -202,6 +203,7 @@ class NuSVC(BaseClassifier):
         break_ties: bool = False,
         random_state: Any = None,
         warm_start: bool = False,
+        compile: bool | None = None,
     ) -> None:
         self.nu = nu
         self.kernel = kernel
@@ -219,6 +221,7 @@ class NuSVC(BaseClassifier):
         self.break_ties = break_ties
         self.random_state = random_state
         self.warm_start = warm_start
+        self.compile = compile
 
-    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        return fit_nu_svc(kernel, X, y, self.nu, **options)
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.NuSVC(self.nu)

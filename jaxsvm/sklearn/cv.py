@@ -1,6 +1,7 @@
 """SVCCV and SVRCV: `GridSearchCV` over C and gamma, with the work shared between its fits."""
 
 import copy
+import dataclasses
 import inspect
 import numbers
 import time
@@ -21,20 +22,21 @@ from sklearn.utils.metadata_routing import UNUSED, MetadataRouter
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.calibration import calibrate
-from jaxsvm.folds import fold_trainings, index_splits
+from jaxsvm.fit.calibration import calibrate
+from jaxsvm.fit.fitting import Shortfall
+from jaxsvm.fit.multiclass import split_task
+from jaxsvm.fit.paths import Outcome, fit_paths
+from jaxsvm.fit.training import Options, Training
 from jaxsvm.kernels import Kernel
 from jaxsvm.labels import plain_labels
 from jaxsvm.model import Model
-from jaxsvm.multiclass import split_task
-from jaxsvm.paths import Outcome, fit_paths
 from jaxsvm.selection import DEFAULT_CS, along_C, report_failures
+from jaxsvm.selection.cross_validation import CrossValidation
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE
 from jaxsvm.sklearn.classifiers import SVC
 from jaxsvm.sklearn.kernel_parameter import count_rows, kernel_of
 from jaxsvm.sklearn.regressors import SVR
 from jaxsvm.sklearn.routing import Metadata, Routed, Scorer, route, search_router, take_rows
-from jaxsvm.training import Options, Training, prepare
 from jaxsvm.validation import Checks
 
 _GAMMA_FACTORS = (0.1, 0.3, 1.0, 3.0)  # of gamma="scale"
@@ -60,6 +62,7 @@ class BaseGridSVM(BaseEstimator):
     scoring: Any
     refit: Any
     verbose: Any
+    compile: bool | None = None  # for estimators that were pickled without it
 
     _estimator_class: ClassVar[Any]
     _task: ClassVar[str]
@@ -181,24 +184,27 @@ class BaseGridSVM(BaseEstimator):
         class_weight = given.get("class_weight")
         if class_weight and template.class_weight == "balanced":
             class_weight = "balanced"  # for each fold anew
-        whole = prepare(self._task, kernel, rows, y, sample_weight, class_weight)
         X, targets = indexable(X, targets)  # as the caller gave them
         splitter = check_cv(self.cv, y, classifier=is_classifier(self))
-        splits = index_splits(splitter.split(X, targets, **routed.split), whole, 0)
+        folds = splitter.split(X, targets, **routed.split)
+        data = CrossValidation(self._task, kernel, rows, y, sample_weight, class_weight, folds)
+        whole, splits = data.whole, data.splits
 
         grid = self._kernel_grid(whole)
         templates = [copy.copy(template).set_params(**point) for point in grid]
-        weight, kernels = Checks().weights(sample_weight, len(y)), list(map(kernel_of, templates))
-        trainings = fold_trainings(self._task, kernels, whole.X, y, weight, class_weight, splits)
+        trainings = data.trainings(list(map(kernel_of, templates)))
         split, tol = split_task(self._task, whole), Checks().number(given["tol"], "tol")
-        options = Options(given["memory_budget"], given["max_iter"], progress=False)
+        options = Options(
+            given["memory_budget"], given["max_iter"], progress=False, compile=given["compile"]
+        )
         config = get_config()
 
-        def evaluate(i: int, j: int, model: Model) -> _Scored:
+        def evaluate(i: int, j: int, model: Model, shortfalls: list[Shortfall]) -> _Scored:
             if "seed" in given:
                 fitted_by = formulations[j], trainings[i], split, tol, options
-                model = calibrate(model, *fitted_by, given["seed"])
-            began, test = time.perf_counter(), splits[i % len(splits)][1]
+                model, more = calibrate(model, *fitted_by, given["seed"])
+                shortfalls += more
+            began, test = time.perf_counter(), data.test_rows(i)
             estimator = copy.copy(templates[i // len(splits)])
             estimator.C = self.Cs[j]
             estimator._adopt(model)
@@ -209,7 +215,7 @@ class BaseGridSVM(BaseEstimator):
             return _Scored(scores, errors, time.perf_counter() - began)
 
         progress = None if self.verbose is None else bool(self.verbose)
-        shown = Options(options.memory_budget, options.max_iter, progress=progress)
+        shown = dataclasses.replace(options, progress=progress)
         paths = fit_paths(formulations, trainings, split, tol, shown, evaluate)
         points = list(np.ndindex(len(formulations), len(grid)))
         return [{"C": self.Cs[j], **grid[k]} for j, k in points], [
@@ -247,6 +253,7 @@ class SVCCV(ClassifierMixin, BaseGridSVM):
         max_iter: int = -1,
         decision_function_shape: str = "ovr",
         random_state: Any = None,
+        compile: bool | None = None,
     ) -> None:
         self.Cs = Cs
         self.gammas = gammas
@@ -264,6 +271,7 @@ class SVCCV(ClassifierMixin, BaseGridSVM):
         self.max_iter = max_iter
         self.decision_function_shape = decision_function_shape
         self.random_state = random_state
+        self.compile = compile
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The scores of `best_estimator_`."""
@@ -302,6 +310,7 @@ class SVRCV(RegressorMixin, BaseGridSVM):
         cache_size: float = DEFAULT_CACHE_SIZE,
         verbose: bool | int | None = None,
         max_iter: int = -1,
+        compile: bool | None = None,
     ) -> None:
         self.Cs = Cs
         self.gammas = gammas
@@ -316,6 +325,7 @@ class SVRCV(RegressorMixin, BaseGridSVM):
         self.cache_size = cache_size
         self.verbose = verbose
         self.max_iter = max_iter
+        self.compile = compile
 
 
 def _scorers(estimator: Any, scoring: Any) -> dict[str, Scorer]:

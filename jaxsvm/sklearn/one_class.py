@@ -5,10 +5,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from jaxsvm import scoring
-from jaxsvm.fit import fit_one_class
-from jaxsvm.kernels import Kernel
-from jaxsvm.model import Model
+from jaxsvm.fit import formulations
+from jaxsvm.model import Model, scoring
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
 
@@ -17,7 +15,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
     """Outlier detection, with the parameters and attributes of `sklearn.svm.OneClassSVM`.
 
     `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
-    After a fit, `model_` is the `jaxsvm.Model`.
+    `compile` is True for XLA and False for NumPy. After a fit, `model_` is the `jaxsvm.Model`.
     """
 
     def __init__(
@@ -34,6 +32,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         verbose: bool | int = False,
         max_iter: int = -1,
         warm_start: bool = False,
+        compile: bool | None = None,
     ) -> None:
         self.kernel = kernel
         self.degree = degree
@@ -46,6 +45,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         self.verbose = verbose
         self.max_iter = max_iter
         self.warm_start = warm_start
+        self.compile = compile
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit a region that leaves out at most a fraction nu of the rows. y is ignored."""
@@ -53,7 +53,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The score, which is negative for outliers."""
-        return scoring.decision_function(*self._model_and_rows(X))
+        return self._scored(scoring.decision_function, X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The score without its intercept."""
@@ -61,7 +61,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):
 
     def predict(self, X: Any) -> np.ndarray:
         """1 for inliers and -1 for outliers."""
-        return scoring.predict(*self._model_and_rows(X))
+        return self._scored(scoring.predict, X)
 
     @fitted_attribute
     def offset_(self, model: Model) -> Any:
@@ -71,5 +71,5 @@ class OneClassSVM(OutlierMixin, BaseSVM):
     def _checked_y(self, y: Any) -> None:
         return None
 
-    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        return fit_one_class(kernel, X, self.nu, **options)
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.OneClass(self.nu)

@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from jaxsvm import scoring
-from jaxsvm.fit import fit_nu_svr, fit_svr
-from jaxsvm.kernels import Kernel
-from jaxsvm.model import Model
+from jaxsvm.fit import formulations
+from jaxsvm.model import scoring
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
 
 
@@ -17,14 +15,14 @@ class BaseRegressor(RegressorMixin, BaseSVM):
 
     def predict(self, X: Any) -> np.ndarray:
         """The regression's value at each row."""
-        return scoring.predict(*self._model_and_rows(X))
+        return self._scored(scoring.predict, X)
 
 
 class SVR(BaseRegressor):
     """Support vector regression, with the parameters and attributes of `sklearn.svm.SVR`.
 
     `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
-    After a fit, `model_` is the `jaxsvm.Model`.
+    `compile` is True for XLA and False for NumPy. After a fit, `model_` is the `jaxsvm.Model`.
     """
 
     def __init__(
@@ -42,6 +40,7 @@ class SVR(BaseRegressor):
         verbose: bool | int = False,
         max_iter: int = -1,
         warm_start: bool = False,
+        compile: bool | None = None,
     ) -> None:
         self.kernel = kernel
         self.degree = degree
@@ -55,9 +54,10 @@ class SVR(BaseRegressor):
         self.verbose = verbose
         self.max_iter = max_iter
         self.warm_start = warm_start
+        self.compile = compile
 
-    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        return fit_svr(kernel, X, y, self.C, self.epsilon, **options)
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.SVR(self.C, self.epsilon)
 
 
 class NuSVR(BaseRegressor):
@@ -78,6 +78,7 @@ class NuSVR(BaseRegressor):
         verbose: bool | int = False,
         max_iter: int = -1,
         warm_start: bool = False,
+        compile: bool | None = None,
     ) -> None:
         self.nu = nu
         self.C = C
@@ -91,6 +92,7 @@ class NuSVR(BaseRegressor):
         self.verbose = verbose
         self.max_iter = max_iter
         self.warm_start = warm_start
+        self.compile = compile
 
-    def _fit_model(self, kernel: Kernel, X: Any, y: Any, **options: Any) -> Model:
-        return fit_nu_svr(kernel, X, y, self.C, self.nu, **options)
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.NuSVR(self.C, self.nu)

@@ -1,53 +1,39 @@
-"""The Gram matrix of a large problem, computed in tiles as they are needed."""
+"""The Gram matrix of some rows, computed in blocks as they are needed."""
 
-from typing import Any
+import functools
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxsvm import blocks
-from jaxsvm.arrays import add_at, first_in_tiles, namespace, take
-from jaxsvm.blocks import Features, has_approximation
-from jaxsvm.distances import Tolerance
-from jaxsvm.kernels import Kernel
-from jaxsvm.pytree import PyTree, static
-from jaxsvm.solver.team import SOLO, Team
-from jaxsvm.sparse import SparseRows
-from jaxsvm.tiles import weighted_sum
-
-_LIGHT_NUMBERS = 1 << 16
-
-
-def has_light_features(kernel: Kernel, X: Any) -> bool:
-    """Whether NumPy can make the working features, and about as fast as compiled code would."""
-    return has_approximation(kernel) and isinstance(X, np.ndarray) and X.size <= _LIGHT_NUMBERS
-
-
-def working_features(kernel: Kernel, X: Any, origin: Any) -> Features:
-    """Features of all rows, in float32 if the kernel allows it."""
-    if has_approximation(kernel):
-        return blocks.approximate_features(kernel, X, origin, np.float32)
-    return blocks.features(kernel, X.astype(float), origin)
+from jaxsvm.backend.arrays import marked_indices, take
+from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
+from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.pytree import PyTree, static
+from jaxsvm.backend.sparse_rows import is_sparse
+from jaxsvm.backend.tiling import Tiling, add_to_rows, block_matrix, is_wide, sum_over, tiling
+from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.kernels import Kernel, blocks
+from jaxsvm.kernels.blocks import Features
+from jaxsvm.kernels.distances import Method, Tolerance
+from jaxsvm.kernels.tiles import tile_product, weighted_sum
+from jaxsvm.sparse import Rows
 
 
 class Geometry(PyTree):
-    """The problem's row i is X[rows[i]], and has features `working[i]`. Past `count` is padding.
+    """Row i of the problem is X[rows[i]]. Rows past `count` are padding.
 
-    `precise` asks for float64 whatever the precision of `working`. `tolerance` is the
-    error allowed in a float64 entry.
+    `method` is how entries are computed, and `stored` has each row's features for it, unless they
+    are made when needed. `tolerance` is the error allowed in a float64 entry.
     """
 
     kernel: Kernel
-    X: Any
-    origin: Any
+    X: Rows
+    origin: Array | None
     rows: Array
-    count: Array
-    working: Features
-    tolerance: Tolerance | None = None  # each problem sets its own
-    team: Team = static(SOLO)
-    slots: int = static(0)  # of the cache
-    precise: bool = static(False)
+    count: Scalar
+    stored: Features | None
+    method: Tolerance
+    tolerance: Tolerance
+    devices: Collectives = static(ONE_DEVICE)
 
     @property
     def size(self) -> int:
@@ -55,16 +41,11 @@ class Geometry(PyTree):
 
     @property
     def in_float32(self) -> bool:
-        return has_approximation(self.kernel) and not self.precise
+        return self.method is Method.FLOAT32
 
     @property
-    def cached(self) -> bool:
-        return self.slots > 0 and not self.precise
-
-    @property
-    def shrinks(self) -> bool:
-        """Whether to set rows aside. That saves nothing if they are cached, or fit in one tile."""
-        return not self.cached and self.size > 2048
+    def dtype(self) -> type:
+        return np.float32 if self.in_float32 else np.float64
 
     @property
     def epsilon(self) -> float:
@@ -72,54 +53,69 @@ class Geometry(PyTree):
 
     def magnification(self) -> Array:
         """By how much cancellation multiplies the rounding error of each row's kernel values."""
-        xp = namespace(self.working)
         if not self.in_float32:
-            return xp.ones(self.size)
-        return 1 + blocks.lipschitz(self.kernel) * xp.asarray(self.working.norms, float)
+            return namespace(self.rows).ones(self.size)
+        return 1 + blocks.lipschitz(self.kernel) * self.stored.norms.astype(float)
 
     def features(self, index: Array) -> Features:
-        if not self.precise:
-            return take(self.working, index)
+        if self.stored is not None:
+            return take(self.stored, index)
         rows = take(self.X, take(self.rows, index)).astype(float)
-        return blocks.features(self.kernel, rows, self.origin)
+        return blocks.features(self.kernel, rows, self.origin, self.method)
 
-    def between(self, left: Features, right: Features) -> Array:
-        if self.in_float32:
-            return blocks.approximate_block(self.kernel, left, right)
-        assert self.tolerance is not None
-        return blocks.block(self.kernel, left, right, self.tolerance)
+    def between(self, left: Features, right: Features | None, shape: tuple[int, int]) -> Array:
+        """The block of this shape between two sets of features, or of one with itself."""
+        block = functools.partial(blocks.block, self.kernel, tolerance=self.method)
+        return block_matrix(block, left, right, shape, self.X, self.dtype)
 
     def block(self, index: Array) -> Array:
         """The Gram block of the rows that all devices ask for."""
-        features = self.team.gather(self.features(index))
-        return self.between(features, features)
+        size = index.shape[-1] * self.devices.size
+        return self.between(self.devices.gather(self.features(index)), None, (size, size))
 
     def add_columns(
-        self, scores: Array, span: tuple[Array, Any, Any], index: Array, change: Array
+        self, scores: Array, order: Array, span: tuple[Scalar, Scalar], index: Array, change: Array
     ) -> Array:
-        """Add K[:, index] @ change to the scores, skipping columns whose change is 0.
+        """Add K[:, index] @ change to the scores of the rows order[start:stop].
 
-        `span` is (order, start, stop): only rows order[start:stop] need it. Each device of the team
-        gives its own columns.
+        Each device gives its own columns. Those whose change is 0 are skipped.
         """
-        columns, change = self.team.gather((self.features(index), change))
-        order, start, stop = span
-        sparse = isinstance(self.X, SparseRows)
-        height = min(self.size, 8192 if sparse else 1024 if 2048 < self.size < 8192 else 2048)
-        width = 256 if sparse else min(max(len(change) // 4, 32), 128)
-        moved, change, n_tiles = first_in_tiles(change, width)
+        columns, change = self.devices.gather((self.features(index), change))
+        xp, moved, count = (
+            namespace(scores),
+            marked_indices(change != 0, len(change)),
+            (change != 0).sum(),
+        )
+        if is_sparse(self.X):
+            tiles = Tiling(min(self.size, 8192), min(256, len(change)))
+        else:
+            height = 1024 if 2048 < self.size < 8192 else 2048  # a few tiles, for XLA's threads
+            tiles = Tiling(min(self.size, height), min(max(len(change) // 4, 32), 128))
+        tiles = tiling(self.X, span[1] - span[0], count, tiles, is_traced(scores))
+        columns, change = (
+            take(columns, moved),
+            xp.where(moved < len(change), take(change, moved), 0),
+        )
 
-        def add_rows(tile: Array, scores: Array) -> Array:
-            places = start + tile * height + lax.iota(jnp.int32, height)
-            rows = take(order, places)
+        def of_rows(rows: Array) -> Array:
             left = self.features(rows)
+            return tile_product(
+                self.kernel, left, len(rows), columns, change, self.method, tiles.width, count
+            )
 
-            def add_tile(index: Array, total: Array) -> Array:
-                block = self.between(left, take(columns, moved[index]))
-                return total + weighted_sum(block, change[index])
+        return add_to_rows(
+            scores, of_rows, order, (span[0], xp.where(count > 0, span[1], span[0])), tiles
+        )
 
-            total = lax.fori_loop(jnp.int32(0), n_tiles, add_tile, jnp.zeros(height))
-            return add_at(scores, jnp.where(places < stop, rows, self.size), total)
+    def scores_of(self, rows: Array, order: Array, count: Scalar, c: Array) -> Array:
+        """K[rows] @ c, for a c that is 0 outside the rows order[:count] of each device."""
+        xp, left = namespace(c), self.features(rows)
+        tiles = Tiling(len(rows), 256, threads=not is_wide(self.X))
 
-        n_rows = jnp.where(n_tiles > 0, stop - start, 0).astype(jnp.int32)
-        return lax.fori_loop(jnp.int32(0), -(-n_rows // height), add_rows, scores)
+        def term(places: Array) -> Array:
+            columns = take(order, places)
+            weights = xp.where(places < count, take(c, columns), 0)
+            right, weights = self.devices.gather((self.features(columns), weights))
+            return weighted_sum(blocks.block(self.kernel, left, right, self.method), weights)
+
+        return sum_over(term, self.devices.max(count), tiles, xp.zeros(len(rows)))

@@ -4,16 +4,15 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
+from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.status import Status
-from jaxsvm.threads import Workers
 
 _QUIET_SECONDS = 2.0
 _SHORTEST_CALL, _LONGEST_CALL = 0.25, 1.5  # seconds
-_Result = TypeVar("_Result")
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
 
 class Monitor:
@@ -48,33 +47,44 @@ class Monitor:
         allowed = min((now - self._began) / 2, self._deadline - now, _LONGEST_CALL)
         return max(allowed, _SHORTEST_CALL)
 
-    def report(self, gap: float, aim: float) -> None:
+    def report(self, violation: float, inner_tol: float) -> None:
         """Show the KKT violation. It falls about geometrically, from 2 or so."""
-        if 0 < gap < math.inf:
-            fraction = 1 - math.log(max(gap / aim, 1)) / math.log(max(4 / aim, 2))
-            self._draw(max(fraction, 0), f"KKT violation {gap:.2g}")
+        if 0 < violation < math.inf:
+            fraction = 1 - math.log(max(violation / inner_tol, 1)) / math.log(max(4 / inner_tol, 2))
+            self._draw(max(fraction, 0), f"KKT violation {violation:.2g}")
 
-    def solved(self) -> None:
+    def solved(self, count: int = 1) -> None:
         with self._lock:
-            self._solved += 1
+            self._solved += count
         self._draw(0, f"{self._solved} of {self.problems} problems")
 
     def map(
-        self, function: Callable[[Any], _Result], items: Iterable, threads: bool
+        self, function: Callable[[_Item], _Result], items: Sequence[_Item], threads: bool
     ) -> list[_Result]:
-        """Solve independent problems, side by side if `threads`: SMO alone keeps one core busy."""
-        if not threads:
-            return [function(item) for item in items]
-        with Workers() as pool:
-            items = list(items)
-            futures: list[Future[_Result]] = []
-            try:
-                futures.extend(pool.submit(function, item) for item in items)
-                wait(futures)
-            except KeyboardInterrupt:
-                self.interrupted = True  # from now on, each problem returns at once
-                futures += [pool.submit(function, item) for item in items[len(futures) :]]
-            return [future.result() for future in futures]
+        """Solve independent problems, side by side if `threads`.
+
+        After Ctrl-C, those that remain return at once with what they have.
+        """
+        results: dict[int, _Result] = {}
+
+        def solve(index: int) -> None:
+            if index not in results:
+                results[index] = function(items[index])
+
+        def stop() -> None:
+            self.interrupted = True
+
+        try:
+            if threads:
+                map_in_threads(solve, range(len(items)), on_error=stop)
+            else:
+                list(map(solve, range(len(items))))
+        except KeyboardInterrupt:
+            if self.interrupted and not threads:  # for the second time
+                raise
+            stop()
+            list(map(solve, range(len(items))))
+        return [results[index] for index in range(len(items))]
 
     def _draw(self, fraction: float, note: str) -> None:
         if not self._progress or time.monotonic() - self._began < _QUIET_SECONDS:
@@ -92,7 +102,7 @@ class Monitor:
 
 
 class Pace:
-    """Adjusts the work of each compiled call to the machine. Pauses do not change the result."""
+    """Adjusts the work of each call to the machine. Pauses do not change the result."""
 
     def __init__(self, monitor: Monitor, work: float) -> None:
         self._monitor, self._work, self._began = monitor, max(work, 1.0), 0.0

@@ -1,22 +1,25 @@
-"""The one quadratic program behind every formulation, and its optimality conditions."""
+"""The one quadratic program behind every formulation, and its optimality conditions.
+
+The functions up to `snap` also take a batch of problems, on leading axes.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxsvm.arrays import largest, namespace, reduce_all, row_sums
-from jaxsvm.solver.team import SOLO, Team
+from jaxsvm.backend.arrays import largest, reduce_all, row_sums, stack_last
+from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.types import Array, Scalar
 
-_ROUNDING = 1e-13  # relative to the coefficients
+_ROUNDING = 1e-13  # of a coefficient after many updates, relative to the largest
 SUM_ROUNDING = 2.0**-49  # of a sum, relative to the sizes of its terms
-_HAIR = 1e-6  # relative to a bound
+_NEAR_BOUND = 1e-6  # relative: above the error of a guess that was rescaled or held in float32
 
 
 class QP(NamedTuple):
-    """Minimise ½ c·Kc - target·coef, where c = coef.sum(0) has one entry for each training row.
+    """Minimise ½ c·Kc - linear_term·coef, where c has each training row's sum of `coef`.
 
     The variables `coef` are signed and have shape (sides, rows): regression has two for each row,
     the other formulations one. Each lies in [lower, upper], and those of group g sum to total[g].
@@ -24,69 +27,95 @@ class QP(NamedTuple):
     which gives zero weights, padding and held-out folds. At most one bound is infinite.
     """
 
-    target: Any
-    lower: Any
-    upper: Any
-    group: Any
-    total: Any
+    linear_term: Array
+    lower: Array
+    upper: Array
+    group: Array
+    total: Array
+
+    @property
+    def n_groups(self) -> int:
+        return self.total.shape[-1]
 
     @property
     def members(self) -> Array:
         """A mask of each group's variables, with the groups on a new first axis."""
         xp = namespace(self.group)
-        if len(self.total) == 1:
+        if self.n_groups == 1:
             return xp.ones((1, *self.group.shape), bool)
         return xp.stack([self.group == 0, self.group != 0])
 
-    def sums(self, values: Any) -> Any:
-        """The sum of `values` over each group, on a new last axis."""
-        xp = namespace(self, values)
-        return xp.stack([xp.where(own, values, 0).sum((-2, -1)) for own in self.members], -1)
+    def by_group(self, mask: Array) -> list[Array]:
+        """The part of a mask that lies in each group."""
+        return [mask] if self.n_groups == 1 else [mask & (self.group == k) for k in (0, 1)]
 
-    def spread(self, values: Any) -> Any:
-        """Give each variable its group's value, from the last axis of `values`."""
-        first, last = values[..., :1, None], values[..., -1:, None]
+    def sums(self, values: Array) -> Array:
+        """The sum of `values` over each group, on a new last axis."""
+        if self.n_groups == 1:
+            return values.sum((-2, -1))[..., None]
         xp = namespace(self.group, values)
-        if len(self.total) == 1:
-            return xp.broadcast_to(first, (*values.shape[:-1], *self.group.shape))
-        return xp.where(self.group == 0, first, last)
+        return stack_last([xp.where(own, values, 0).sum((-2, -1)) for own in self.members])
+
+    def spread(self, values: Array) -> Array:
+        """Each variable's value from its group's, on the last axis of `values`, for broadcasting."""
+        first, last = values[..., :1, None], values[..., -1:, None]
+        if self.n_groups == 1:
+            return first
+        return namespace(self.group, values).where(self.group == 0, first, last)
 
     def free(self, coef: Array) -> Array:
         """A mask of the variables that lie strictly between their bounds."""
         return (self.lower < coef) & (coef < self.upper)
 
+    def neg_gradient(self, scores: Array) -> Array:
+        """The objective's negative gradient, from the scores Kc."""
+        return self.linear_term - scores[..., None, :]
+
+
+def net(coef: Array) -> Array:
+    """c: each row's sum over its sides."""
+    return row_sums(coef, -2)
+
 
 def interval_ends(
-    qp: QP, coef: Array, residual: Array, doubt: Any = 0.0, among: Any = None
+    qp: QP,
+    coef: Array,
+    neg_gradient: Array,
+    error_bound: Scalar | None = None,
+    among: Array | None = None,
 ) -> list[Array]:
-    """Arrays whose maxima are each group's `least` offset, then minus each one's `greatest`."""
-    xp = namespace(coef)
-    members = qp.members if among is None else qp.members & among
-    sides = (coef < qp.upper, residual + doubt), (coef > qp.lower, doubt - residual)
-    return [
-        xp.where(member & can_move, value, -np.inf)
-        for can_move, value in sides
-        for member in members
-    ]
+    """Arrays whose maxima are each group's `least` bias, then minus each one's `greatest`."""
+    xp, ends = namespace(coef, neg_gradient), []
+    for can_move, value in (coef < qp.upper, neg_gradient), (coef > qp.lower, -neg_gradient):
+        value = value if error_bound is None else value + error_bound
+        masks = qp.by_group(can_move if among is None else can_move & among)
+        ends += [xp.where(mask, value, -np.inf) for mask in masks]
+    return ends
 
 
-def offset_interval(
-    qp: QP, coef: Array, residual: Array, team: Team = SOLO, doubt: Any = 0.0, among: Any = None
+def bias_interval(
+    qp: QP,
+    coef: Array,
+    neg_gradient: Array,
+    devices: Collectives = ONE_DEVICE,
+    error_bound: Scalar | None = None,
+    among: Array | None = None,
 ) -> tuple[Array, Array]:
-    """For each group, the least and the greatest offset that the KKT conditions allow.
+    """For each group, the least and the greatest bias that the KKT conditions allow.
 
-    `residual` is target - Kc. The offset is the multiplier of the group's sum: with one group, the
-    intercept. The KKT violation is the largest amount by which `least` exceeds `greatest`.
-    With a `doubt` about each residual, the result is the worst case.
+    The bias is the multiplier of the group's sum: with one group, the intercept. The KKT violation
+    is the largest amount by which `least` exceeds `greatest`. With a bound on the gradient's error,
+    the result is the worst case.
     """
-    least, greatest = halves(team.reduce(maxima=interval_ends(qp, coef, residual, doubt, among))[1])
+    ends = interval_ends(qp, coef, neg_gradient, error_bound, among)
+    least, greatest = halves(devices.reduce(maxima=ends)[1])
     return least, -greatest
 
 
 def halves(scalars: Sequence[Array]) -> tuple[Array, Array]:
     """Two quantities, each with an entry for each group, from all those entries in order."""
-    xp, middle = namespace(scalars), len(scalars) // 2
-    return xp.array(scalars[:middle]), xp.array(scalars[middle:])
+    middle = len(scalars) // 2
+    return stack_last(scalars[:middle]), stack_last(scalars[middle:])
 
 
 def midpoint(least: Array, greatest: Array) -> Array:
@@ -96,40 +125,52 @@ def midpoint(least: Array, greatest: Array) -> Array:
     return (xp.where(low, least, 0) + xp.where(high, greatest, 0)) / xp.where(low & high, 2, 1)
 
 
-def offsets(qp: QP, coef: Array, residual: Array, team: Team = SOLO) -> tuple[Array, Array]:
-    """Each group's offset, and the KKT violation.
+def bias_and_violation(
+    qp: QP,
+    coef: Array,
+    neg_gradient: Array,
+    devices: Collectives = ONE_DEVICE,
+    among: Array | None = None,
+) -> tuple[Array, Array]:
+    """A quick estimate of each group's bias, and the KKT violation `among` some variables."""
+    least, greatest = bias_interval(qp, coef, neg_gradient, devices, among=among)
+    return midpoint(least, greatest), (least - greatest).max(-1)
 
-    Only free variables fix an offset. With none, it is the midpoint of its interval.
+
+def biases(
+    qp: QP, coef: Array, neg_gradient: Array, devices: Collectives = ONE_DEVICE
+) -> tuple[Array, Array]:
+    """Each group's bias, and the KKT violation.
+
+    Only free variables fix a bias. With none, it is the midpoint of its interval.
     """
-    xp = namespace(coef)
-    free = [member & qp.free(coef) for member in qp.members]
-    terms = free + [xp.where(mask, residual, 0) for mask in free]
-    sums, ends = team.reduce(terms, interval_ends(qp, coef, residual))
+    xp, free = namespace(coef, neg_gradient), qp.by_group(qp.free(coef))
+    terms = free + [xp.where(mask, neg_gradient, 0) for mask in free]
+    sums, ends = devices.reduce(terms, interval_ends(qp, coef, neg_gradient))
     (count, total), (least, greatest) = halves(sums), halves(ends)
     mean, greatest = total / xp.maximum(count, 1), -greatest
-    mean = xp.clip(mean, greatest, least)  # a long sum can round to beyond all its terms
-    return xp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max()
+    mean = xp.minimum(xp.maximum(mean, greatest), least)  # a long sum can round beyond its terms
+    return xp.where(count > 0, mean, midpoint(least, greatest)), (least - greatest).max(-1)
 
 
 def violations(qp: QP, coef: Array, excess: Array) -> Array:
-    """How much each variable wants to move, given residual - offset. Negative if it is held."""
-    xp = namespace(coef)
+    """Each variable's KKT violation, given neg_gradient - bias. It is negative if a bound holds."""
+    xp = namespace(coef, excess)
     rise = xp.where(coef < qp.upper, excess, -np.inf)
     return xp.maximum(rise, xp.where(coef > qp.lower, -excess, -np.inf))
 
 
-def feasible_point(qp: QP, guess: Any) -> Any:
+def feasible_point(qp: QP, guess: Array) -> Array:
     """Clip a guess to the bounds, then move as few variables as will restore the sums."""
     xp = namespace(qp, guess)
-    # A guess that was rescaled, or held in float32, leaves its bound variables a hair inside.
-    coef = xp.where(guess * (1 + _HAIR) >= qp.upper, qp.upper, guess)
-    coef = xp.where(guess * (1 + _HAIR) <= qp.lower, qp.lower, coef)
+    coef = xp.where(guess * (1 + _NEAR_BOUND) >= qp.upper, qp.upper, guess)
+    coef = xp.where(guess * (1 + _NEAR_BOUND) <= qp.lower, qp.lower, coef)
     deficit = qp.total - qp.sums(coef)
     deficit = qp.spread(xp.where(abs(deficit) > _ROUNDING * qp.sums(abs(coef)), deficit, 0))
     bound = xp.where(deficit > 0, qp.upper, qp.lower)
     room = xp.minimum(abs(bound - coef), abs(deficit))
     own = xp.where(qp.members, room[None], 0)
-    used = xp.cumsum(own.reshape(len(own), -1), axis=1).reshape(own.shape)
+    used = xp.cumsum(own.reshape(*own.shape[:-2], -1), axis=-1).reshape(own.shape)
     step = xp.clip(abs(deficit) - (xp.where(qp.members, used, 0).sum(0) - room), 0, room)
     step = xp.where(step > _ROUNDING * abs(deficit), step, 0)
     return xp.where(step >= abs(bound - coef), bound, coef + xp.sign(deficit) * step)
@@ -137,24 +178,24 @@ def feasible_point(qp: QP, guess: Any) -> Any:
 
 def snap(qp: QP, coef: Array) -> Array:
     """Put on its bound each variable that only rounding error keeps off it."""
-    size = _ROUNDING * jnp.abs(coef).max()
-    return jnp.where(
-        coef - qp.lower <= size, qp.lower, jnp.where(qp.upper - coef <= size, qp.upper, coef)
+    xp, size = namespace(coef), _ROUNDING * abs(coef).max((-2, -1), keepdims=True)
+    return xp.where(
+        coef - qp.lower <= size, qp.lower, xp.where(qp.upper - coef <= size, qp.upper, coef)
     )
 
 
 def restore_sums(qp: QP, coef: Array) -> Array:
     """Spread a small error in each group's sum over its free variables, or all if need be."""
-    deficit = qp.total - qp.sums(coef)
-    room = jnp.where(qp.spread(deficit) > 0, qp.upper - coef, coef - qp.lower)
-    room = jnp.where(jnp.isinf(room), jnp.abs(coef) + jnp.abs(qp.spread(deficit)), room)
-    free_room = jnp.where(qp.free(coef), room, 0)
-    size, free_total, total = masked_sums(qp.members, jnp.abs(coef), free_room, room)
-    enough = free_total >= jnp.abs(deficit) - SUM_ROUNDING * size
-    room = jnp.where(qp.spread(enough), free_room, room)
-    total_room = jnp.where(enough, free_total, total)
-    coef += room * qp.spread(deficit / jnp.where(total_room > 0, total_room, 1))
-    return jnp.clip(coef, qp.lower, qp.upper)
+    xp, deficit = namespace(coef), qp.total - qp.sums(coef)
+    room = xp.where(qp.spread(deficit) > 0, qp.upper - coef, coef - qp.lower)
+    room = xp.where(xp.isinf(room), abs(coef) + abs(qp.spread(deficit)), room)
+    free_room = xp.where(qp.free(coef), room, 0)
+    size, free_total, total = masked_sums(qp.members, abs(coef), free_room, room)
+    enough = free_total >= abs(deficit) - SUM_ROUNDING * size
+    room = xp.where(qp.spread(enough), free_room, room)
+    total_room = xp.where(enough, free_total, total)
+    coef += room * qp.spread(deficit / xp.where(total_room > 0, total_room, 1))
+    return xp.clip(coef, qp.lower, qp.upper)
 
 
 def restore_net_sum(qp: QP, coef: Array) -> Array:
@@ -163,16 +204,16 @@ def restore_net_sum(qp: QP, coef: Array) -> Array:
     That error can rival the differences themselves. It is a multiple of the last digit of the
     smallest variable, which can therefore take it up exactly.
     """
-    c = row_sums(coef)
+    xp, c = namespace(coef), row_sums(coef)
     deficit = qp.total.sum() - c.sum()
-    corrected = coef + jnp.where(jnp.abs(deficit) > SUM_ROUNDING * jnp.abs(c).sum(), deficit, 0)
+    corrected = coef + xp.where(abs(deficit) > SUM_ROUNDING * abs(c).sum(), deficit, 0)
     can_take = (qp.free(coef) & qp.free(corrected)).ravel()
-    size, index = largest(jnp.where(can_take, -jnp.abs(coef).ravel(), -jnp.inf))
-    chosen = (jnp.arange(coef.size) == index).reshape(coef.shape) & jnp.isfinite(size)
-    return jnp.where(chosen, corrected, coef)
+    size, index = largest(xp.where(can_take, -abs(coef).ravel(), -np.inf))
+    chosen = (xp.arange(coef.size) == index).reshape(coef.shape) & xp.isfinite(size)
+    return xp.where(chosen, corrected, coef)
 
 
-def masked_sums(mask: Array, *values: Any) -> Sequence[Array]:
+def masked_sums(mask: Array, *values: Scalar) -> Sequence[Array]:
     """Sum each of `values` over the variables in `mask`, which may have a first axis of groups."""
-    terms = [jnp.where(mask, jnp.broadcast_to(value, mask.shape), 0) for value in values]
-    return reduce_all([*terms, jnp.zeros(mask.shape)], axes=(mask.ndim - 2, mask.ndim - 1))[0][:-1]
+    xp = namespace(mask, *values)
+    return reduce_all([xp.where(mask, value, 0) for value in values])[0]

@@ -1,70 +1,184 @@
-"""Problems whose whole Gram matrix is small, solved in float64 with nothing left out."""
+"""Batches of small problems: SMO on the whole Gram matrix in float64, with nothing left out.
 
-from typing import Any
+Several problems may share a matrix, as folds do. Between rounds of SMO, a Newton step can solve for
+the free variables at once, which is what SMO is slowest at.
+"""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from typing import NamedTuple
 
-from jaxsvm.kernels import Kernel, is_linear
-from jaxsvm.solver import interior, smo
-from jaxsvm.solver.qp import QP, offsets, snap
-from jaxsvm.solver.result import Goal, Solution, summarise
+import numpy as np
+
+from jaxsvm.backend.arrays import diagonal_of, largest, marked_indices
+from jaxsvm.backend.engine import choose, cond, map_members, namespace, while_loop
+from jaxsvm.backend.linalg import inverse, matmul, submatrix
+from jaxsvm.backend.tiling import map_batch
+from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.kernels.tiles import unless_small
+from jaxsvm.solver import smo
+from jaxsvm.solver.dataset import Dataset
+from jaxsvm.solver.geometry import Geometry
+from jaxsvm.solver.plan import Plan
+from jaxsvm.solver.problem import Problem, Progress, Start
+from jaxsvm.solver.qp import QP, SUM_ROUNDING, bias_and_violation, net, restore_sums, snap
+from jaxsvm.solver.result import Solution, summarise
+from jaxsvm.solver.working_set import flat, rows_of, subproblem, with_values
 from jaxsvm.status import Status
-from jaxsvm.tiles import weighted_sum
 
-TINY_ROWS, _MOST_VARIABLES = 256, 1024
 _EPS = 2.0**-52
-# For tiny problems further digits cost microseconds, and make the order of the rows irrelevant.
-_EXTRA_ACCURACY = 1e-7
-_STEPS_PER_VARIABLE = 100
+_EXTRA_ACCURACY = 1e-7  # of tol
+_LEAST_PATIENCE = 2000  # steps, which take less time than the fallback does
+# Relative to the diagonal. The inverse of a singular block then keeps half of float64's digits.
+_RIDGE = 1e-9
 
 
-def suits(kernel: Kernel, rows: int, sides: int, memory: float) -> bool:
-    """Whether this solver is the best. It also compiles in a fraction of the time of the others."""
-    variables = rows * sides
-    fits = variables <= _MOST_VARIABLES and 6 * 8 * variables**2 <= memory
-    return rows <= TINY_ROWS or (fits and not is_linear(kernel))
+class State(NamedTuple):
+    coef: Array
+    scores: Array
+    steps: Array
+    violation: Array
+    done: Array
 
 
-def by_smo(K: Array, qp: QP, goal: Goal, start: Array) -> Solution:
-    """SMO for a limited number of steps. It reports STALLED if the problem needs more."""
-    patience = _STEPS_PER_VARIABLE * (qp.lower < qp.upper).sum() + 2000
-    residual = qp.target - weighted_sum(K, start.sum(0))[None]
-    limit = jnp.minimum(patience, goal.max_steps)
-    further = (len(K) <= TINY_ROWS) | (goal.per_margin > 0)  # the margin is not known yet
-    aim = jnp.where(further, jnp.minimum(goal.aim, _EXTRA_ACCURACY * goal.tol), goal.aim)
-    coef, steps = smo.improve(jnp.tile(K, (len(start),) * 2), qp, start, residual, 1, aim, 0, limit)
-    failure = jnp.where(steps >= goal.max_steps, Status.ITERATION_LIMIT.value, Status.STALLED.value)
-    return _judge(K, qp, goal, coef, steps, failure)
+def prepare(dataset: Dataset, _: Plan) -> tuple[Array, None]:
+    """The Gram matrix of each set of rows. Apart from this, one program serves every kernel."""
+    geometry = dataset.geometry(dataset.tolerance, stored=False)
+    return dataset.place.run(_matrices, geometry, dataset.batch_index()), None
 
 
-def needs_interior(solution: Solution, goal: Goal) -> Any:
-    """Whether SMO fell short of the aim for want of patience."""
+def _matrices(geometry: Geometry, index: Array) -> Array:
+    size = index.shape[-1]
+    method = unless_small(geometry.method, geometry.X, size, size, geometry.origin)
+    return map_batch(geometry.replace(method=method).block, index, size * size, geometry.X)
+
+
+def _product(K: Array, c: Array) -> Array:
+    """Kc for each problem."""
+    return matmul(c.reshape(len(K), -1, c.shape[-1]), K).reshape(c.shape)
+
+
+def init(problem: Problem, start: Start) -> State:
+    xp, count = namespace(start), len(start.coef)
+    scores = _product(problem.data, net(start.coef))
+    return State(start.coef, scores, xp.zeros(count), xp.full(count, np.inf), xp.zeros(count, bool))
+
+
+def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None) -> State:
+    """One round: a Newton step unless it is the first, and then SMO."""
+    xp, plan, K, qp, goal = namespace(state), problem.plan, problem.data, problem.qp, problem.goal
+    coef, scores, sides = state.coef, state.scores, state.coef.shape[-2]
+    patience = plan.patience * (qp.lower < qp.upper).sum((-2, -1)) + _LEAST_PATIENCE
+    limit = last = xp.minimum(patience, goal.max_steps)
+    if plan.newton_rows:
+        due = ~state.done & (state.steps > 0)
+        coef, scores = cond(
+            due.any(), lambda: _newton_steps(problem, state, due), lambda: (coef, scores)
+        )
+        last = xp.minimum(state.steps + xp.maximum(plan.round_steps, state.steps // 2), limit)
+    allowed = xp.where(state.done, 0, last - state.steps)
+    exact = xp.minimum(goal.inner_tol, _EXTRA_ACCURACY * goal.tol)
+    # The margin of a nu-SVC is not known yet.
+    tol = xp.where(plan.extra_accuracy | (goal.per_margin > 0), exact, goal.inner_tol)
+    whole = K if sides == 1 else xp.tile(K, (1, sides, sides))
+    coef, steps = smo.improve(whole, qp, coef, qp.neg_gradient(scores), 1.0, tol, 0.0, allowed)
+
+    scores = _product(K, net(coef))
+    bias, violation = bias_and_violation(qp, coef, qp.neg_gradient(scores))
+    solved = violation <= (exact if plan.extra_accuracy else goal.inner_tol) * goal.unit(bias)
+    done = state.done | solved | (steps < allowed) | (state.steps + steps >= limit)
+    return State(coef, scores, state.steps + steps, violation, done)
+
+
+def progress(_: Problem, state: State) -> Progress:
+    return Progress(state.done.all(), state.violation.max())
+
+
+def finish(problem: Problem, state: State) -> Solution:
+    xp, goal = namespace(state), problem.goal
+    failure = xp.where(
+        state.steps >= goal.max_steps, Status.ITERATION_LIMIT.value, Status.STALLED.value
+    )
+    solution = judge(problem, state.coef, state.steps, failure)
     info = solution.info
-    short = (info.code == 0) & (info.kkt_violation > goal.aim) & (info.steps < goal.max_steps)
-    return short | (info.code == Status.STALLED.value)
+    short = (info.kkt_violation > goal.inner_tol) & (info.steps < goal.max_steps)
+    short = ((info.code == 0) & short) | (info.code == Status.STALLED.value)
+    return solution._replace(needs_fallback=state.done & short)
 
 
-def by_interior(K: Array, qp: QP, goal: Goal, previous: Solution) -> Solution:
-    """The interior-point method, which ill-conditioning does not slow."""
-    aim = 1e-3 * goal.aim * goal.unit(previous.offset)
-    coef, iterations, unbounded = interior.solve_dense(K, qp, aim)
-    violation = offsets(qp, coef, qp.target - weighted_sum(K, coef.sum(0))[None])[1]
-    coef = lax.select(violation < previous.info.kkt_violation, coef, previous.coef)
-    failure = jnp.where(unbounded, Status.NOT_SEPARABLE.value, Status.STALLED.value)
-    return _judge(K, qp, goal, coef, previous.info.steps + iterations, failure)
-
-
-def _judge(K: Array, qp: QP, goal: Goal, coef: Array, steps: Array, failure: Array) -> Solution:
-    coef = snap(qp, coef)
-    terms = K * coef.sum(0)[None]
+def judge(problem: Problem, coef: Array, steps: Array, failure: Array) -> Solution:
+    """The solution at `coef`, with its scores computed afresh from the matrices."""
+    K, coef = problem.data, snap(problem.qp, coef)
+    xp, c = namespace(coef), net(coef)
+    curvature = xp.repeat(abs(diagonal_of(K)), c.size // diagonal_of(K).size, 0).reshape(c.shape)
+    # No entry of a semidefinite K exceeds the geometric mean of its two diagonal entries.
+    sizes = xp.sqrt(curvature)
+    sizes = sizes * (sizes * abs(c)).sum(-1, keepdims=True)
     return summarise(
-        qp,
-        goal,
+        problem.qp,
+        problem.goal,
         coef,
-        terms.sum(1),
-        doubt=_EPS * jnp.abs(terms).sum(1)[None],
-        curvature=jnp.abs(jnp.diagonal(K)).max(),
+        _product(K, c),
+        error_bound=_EPS * sizes[..., None, :],
+        curvature=curvature.max(-1),
         steps=steps,
         failure=failure,
     )
+
+
+def _newton_steps(problem: Problem, state: State, due: Array) -> tuple[Array, Array]:
+    K, most, count = problem.data, problem.plan.newton_rows, len(due)
+
+    def of_member(item: tuple) -> Array:
+        matrix, is_due, qp, coef, scores = item
+        n_free = qp.free(coef).sum()
+        step = lambda: _newton_step(K[matrix], qp, coef, scores, most)  # noqa: E731
+        return cond(is_due & (n_free > 1) & (n_free <= most), step, lambda: coef)
+
+    matrix = namespace(due).arange(count) // (count // len(K))
+    coef = map_members(of_member, (matrix, due, problem.qp, state.coef, state.scores))
+    return coef, _product(K, net(coef))
+
+
+def _newton_step(K: Array, qp: QP, coef: Array, scores: Array, most: int) -> Array:
+    """Minimise over the free variables. Each that meets a bound on the way stays there.
+
+    This is the inner loop of an active-set method (Nocedal and Wright 2006, section 16.5).
+    """
+    xp, chosen = namespace(coef), marked_indices(flat(qp.free(coef)), most)
+    block, old, neg_gradient = subproblem(qp, coef, scores, chosen)
+    lower, upper, size, rows = block.lower[0], block.upper[0], len(chosen), rows_of(coef, chosen)
+    used, index = lower < upper, xp.arange(size)
+    hessian = xp.where(used[:, None] & used[None], submatrix(K, rows, rows), 0)
+    scale = abs(diagonal_of(hessian)).max()
+    # Adding the groups' sums changes no feasible step, and gives their directions a curvature.
+    members = xp.stack(block.by_group(used[None]))[:, 0].astype(float)
+    matrix = hessian + scale * (_RIDGE * xp.eye(size) + matmul(members.T, members) / size)
+    inverted = inverse(matrix) * used[None]
+    for own in members:
+        inverted = _constrained(inverted, matmul(inverted, own), own)
+
+    def move(carry: tuple) -> tuple:
+        values, direction, inverted, moving, _ = carry
+        bound = xp.where(direction > 0, upper, lower)
+        speed, j = largest(xp.where(moving, direction / (bound - values), 0))
+        blocked, is_j, length = speed > 1, index == j, 1 / xp.maximum(speed, 1)
+        values = xp.where(is_j & blocked, bound, values + length * direction)
+        moving, column = moving & ~is_j, inverted[j]
+        ratios = column * (moving / column[j])
+        direction = (1 - length) * (direction * moving - direction[j] * ratios)
+        return values, direction, inverted - ratios[:, None] * column[None], moving, blocked
+
+    first = old[0], matmul(inverted, neg_gradient[0]) * used, inverted, used, xp.asarray(True)
+    new = while_loop(lambda carry: carry[-1], move, first)[0][None]
+    block = block._replace(total=block.sums(old))
+    new = restore_sums(block, xp.minimum(xp.maximum(new, block.lower), block.upper))
+    # The step may be worse, or NaN, if K is indefinite or the block too ill-conditioned.
+    change = (new - old)[0]
+    gain = matmul(change, neg_gradient[0] - matmul(hessian, change) / 2)
+    feasible = (abs(block.sums(new) - block.total) <= SUM_ROUNDING * abs(old).sum()).all()
+    return choose((gain > 0) & feasible, with_values(coef, chosen, new[0]), coef)
+
+
+def _constrained(inverted: Array, response: Array, constraint: Array) -> Array:
+    """The inverse Hessian on the directions that are orthogonal to one more `constraint`."""
+    pivot = matmul(constraint, response)
+    return inverted - response[:, None] * (response / (pivot + (pivot == 0)))[None]

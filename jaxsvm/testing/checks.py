@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm.gram_matrix import gram
-from jaxsvm.kernels import Kernel, Precomputed, is_linear
+from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.kernels.gram_matrix import gram
+from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, in_numpy
 from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import Checks, as_rows, is_scipy

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import jaxsvm
+from jaxsvm.backend import placement
 from jaxsvm.kernels import RBF
-from jaxsvm.solver import placement
 from tests.problems import clouds
 
 X, y = clouds(9001)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxsvm
 import reference
 from jaxsvm.kernels import RBF, Linear
-from jaxsvm.solver import steps
+from jaxsvm.solver import decomposition as steps
 from jaxsvm.testing import check_kkt, overlapping_data, regression_data, separable_data
 from tests.problems import (
     KERNELS,

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsvm import arrays
+from jaxsvm.backend import arrays
 
 values = np.random.default_rng(0).normal(size=300)
 rows = np.array([5, 299, 0], np.int32)

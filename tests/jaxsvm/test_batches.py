@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxsvm
-from jaxsvm import numpy_scores
+from jaxsvm.backend.threads import Workers
 from jaxsvm.kernels import RBF
-from jaxsvm.threads import Workers
+from jaxsvm.model import numpy_scores
 from tests.problems import clouds
 
 X, y = clouds(5000)

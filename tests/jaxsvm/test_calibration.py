@@ -8,9 +8,10 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.metrics import log_loss
 
 import jaxsvm
-from jaxsvm import calibration, fit_nu_svc, fit_svc, predict, predict_proba
+from jaxsvm import fit_nu_svc, fit_svc, predict, predict_proba
+from jaxsvm.fit import calibration
+from jaxsvm.fit.sigmoids import fit_sigmoids
 from jaxsvm.kernels import RBF, Linear, Polynomial
-from jaxsvm.sigmoids import fit_sigmoids
 from tests.problems import LARGE, SMALL, clouds
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

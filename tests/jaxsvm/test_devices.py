@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxsvm
-from jaxsvm import devices
+from jaxsvm.backend import devices
 from jaxsvm.kernels import RBF
 from jaxsvm.testing import check_kkt
 from tests.problems import clouds

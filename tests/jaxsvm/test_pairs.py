@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsvm
-from jaxsvm import fitting, pairs
+from jaxsvm.fit import fitting, pairs
 from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.testing import check_kkt
 from tests.problems import PARAMETERS, fit

@@ -16,9 +16,9 @@ from scipy.sparse import csr_array
 
 import jaxsvm
 from jaxsvm import ModelFileError, kernels
+from jaxsvm.backend.pytree import static
 from jaxsvm.files.dataset import Layout
 from jaxsvm.labels import Labels
-from jaxsvm.pytree import static
 from jaxsvm.sparse import SparseRows
 from tests.problems import TASKS, cauchy, clouds, data_for, fit
 

@@ -22,7 +22,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency
 
 import jaxsvm
-from jaxsvm import fitting
+from jaxsvm.fit import fitting
 from jaxsvm.kernels import RBF
 from jaxsvm.sklearn import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 from tests.problems import clouds

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import jaxsvm
+from jaxsvm.backend import placement
 from jaxsvm.kernels import RBF
-from jaxsvm.solver import host, placement
-from jaxsvm.solver.state import Phase, State, Tally
+from jaxsvm.solver import drivers as host
+from jaxsvm.solver.decomposition.state import Counters, Phase, State
 from jaxsvm.testing import check_kkt
 from tests.problems import clouds
 
@@ -36,7 +37,7 @@ def states(monkeypatch):
 
 
 def tallies(states):
-    return [Tally(*np.asarray(state.scalars)) for state in states]
+    return [Counters(*np.asarray(state.scalars)) for state in states]
 
 
 def test_rows_are_set_aside_and_pauses_change_nothing(states, monkeypatch):
@@ -73,7 +74,7 @@ def test_float32_steps_hold_targets_of_any_size(scale):
 
 def test_admm_takes_over_when_smo_crawls(states):
     model = jaxsvm.fit_svc(RBF(0.5), X, y, C=300.0)
-    assert Phase.ADMM in {tally.phase for tally in tallies(states)}
+    assert Phase.ADMM in {counters.phase for counters in tallies(states)}
     check_kkt(model, X, y, C=300.0)
 
 
@@ -86,7 +87,7 @@ def test_refinement_reaches_a_tolerance_far_below_float32(states):
 def test_a_distant_row_makes_the_solver_give_up_float32(states):
     far = np.vstack([X[:-1], [3000.0, 0, 0]])
     model = jaxsvm.fit_svc(RBF(0.5), far, y)
-    assert Phase.RESTART in {tally.phase for tally in tallies(states)}
+    assert Phase.RESTART in {counters.phase for counters in tallies(states)}
     check_kkt(model, far, y)
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsvm.solver.interior import MAX_ITERATIONS, solve_dense
+from jaxsvm.solver.interior.method import MAX_ITERATIONS, solve_dense
 from jaxsvm.solver.qp import QP
 
 ROWS = 120
@@ -36,18 +36,18 @@ def classification(C, y=Y):
 
 def one_class(nu):
     qp = classification(0.1, np.ones(ROWS))
-    return qp._replace(target=0 * qp.target, total=np.array([nu * 0.1 * ROWS]))
+    return qp._replace(linear_term=0 * qp.linear_term, total=np.array([nu * 0.1 * ROWS]))
 
 
 def violation(K, qp, coef):
     """The KKT violation of a point, after checking that it is feasible."""
     assert ((qp.lower <= coef) & (coef <= qp.upper)).all()
-    residual, worst = qp.target - (K @ coef.sum(0))[None], -np.inf
+    neg_gradient, worst = qp.linear_term - (K @ coef.sum(0))[None], -np.inf
     for group, total in enumerate(qp.total):
         members = qp.group == group
         assert abs(coef[members].sum() - total) <= 1e-14 * np.abs(coef).sum()
-        least = residual[members & (coef < qp.upper)].max(initial=-np.inf)
-        worst = max(worst, least - residual[members & (coef > qp.lower)].min(initial=np.inf))
+        least = neg_gradient[members & (coef < qp.upper)].max(initial=-np.inf)
+        worst = max(worst, least - neg_gradient[members & (coef > qp.lower)].min(initial=np.inf))
     return worst
 
 
@@ -86,7 +86,7 @@ def test_working_set_with_fixed_variables_and_a_total(C):
     qp = classification(C)
     fixed = np.arange(ROWS) % 5 == 0
     qp = qp._replace(
-        target=3 * qp.target + X[None, :, 1],
+        linear_term=3 * qp.linear_term + X[None, :, 1],
         lower=np.where(fixed, 0.3, qp.lower),
         upper=np.where(fixed, 0.3, qp.upper),
         total=np.array([-17.0]),
@@ -119,9 +119,9 @@ def test_unreachable_tolerance_ends_with_the_best_point():
 
 def test_two_sides_and_two_groups_under_vmap():
     side = np.arange(2)[:, None] * np.ones(ROWS, int)
-    target = np.sin(X[:, 0]) * np.ones((2, 1))
+    linear_term = np.sin(X[:, 0]) * np.ones((2, 1))
     problems = [
-        QP(target, -5.0 * side, 5.0 - 5 * side, side, np.array(total) * ROWS)
+        QP(linear_term, -5.0 * side, 5.0 - 5 * side, side, np.array(total) * ROWS)
         for total in ([1.0, -1.0], [0.01, -0.01], [5.0, -1.0])  # the last pins one group
     ]
     with jax.enable_x64(True):

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer, load_iris
 
-from jaxsvm.solver import columns, linear
-from jaxsvm.solver.qp import QP, offset_interval
+from jaxsvm.solver.interior import columns, linear
+from jaxsvm.solver.qp import QP, bias_interval
 from jaxsvm.sparse import SparseRows
 
 CANCER, LABELS = load_breast_cancer(return_X_y=True)
@@ -41,7 +41,7 @@ def solve(X, qp, tol=1e-3):
     centred = (exact.toarray() if sp.issparse(X) else exact) - mean
     expected = centred @ (centred.T @ coef.sum(0) + qp.total.sum() * mean)
     assert np.ptp(scores - expected) <= tol
-    least, greatest = offset_interval(qp, coef, qp.target - scores[None])
+    least, greatest = bias_interval(qp, coef, qp.linear_term - scores[None])
     assert (least - greatest).max() <= 2 * tol
     return coef, weights, float(least[0] + greatest[0]) / 2
 
@@ -53,7 +53,7 @@ def classification(y, C):
 
 def one_class(rows, nu):
     qp = classification(np.ones(rows), 1.0)
-    return qp._replace(target=0 * qp.target, total=np.array([nu * rows]))
+    return qp._replace(linear_term=0 * qp.linear_term, total=np.array([nu * rows]))
 
 
 def noisy_labels(X):
@@ -97,13 +97,13 @@ def test_one_class_is_not_changed_by_centring(nu):
 def test_small_nu_with_a_tiny_margin():
     qp = classification(LABELS, 1.0)
     groups, total = (LABELS < 0)[None].astype(int), np.array([2.8, -2.8])
-    solve(CANCER, qp._replace(target=0 * qp.target, group=groups, total=total))
+    solve(CANCER, qp._replace(linear_term=0 * qp.linear_term, group=groups, total=total))
 
 
 def test_nu_regression():
     side = np.arange(2)[:, None] * np.ones(len(CANCER), int)
-    target = CANCER[:, 0] * CANCER[:, 1] * np.ones((2, 1))
-    solve(CANCER, QP(target, -1.0 * side, 1.0 - side, side, np.array([100.0, -100.0])))
+    linear_term = CANCER[:, 0] * CANCER[:, 1] * np.ones((2, 1))
+    solve(CANCER, QP(linear_term, -1.0 * side, 1.0 - side, side, np.array([100.0, -100.0])))
 
 
 def test_rank_deficient_float32_rows_in_tiles_without_a_copy(monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 import jaxsvm
 import reference
 from jaxsvm.kernels import Linear
-from jaxsvm.solver import host, tall
+from jaxsvm.solver import drivers as host
+from jaxsvm.solver.interior import tall
 from jaxsvm.testing import check_kkt, kkt_violation
 from tests.problems import PARAMETERS, clouds, fit
 

@@ -1,0 +1,1 @@
+"""Every difference between the two engines, NumPy and XLA. Importing this package loads neither."""

@@ -1,0 +1,149 @@
+"""Matrix products and factorisations. A factorisation that breaks down gives NaN."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.types import Array, Scalar
+
+# OpenBLAS wakes its own threads from this many multiplications, and they then spin for a tenth of
+# a second on the cores that our threads need.
+_BLAS_THREADS_FROM = 1 << 19
+# Up to this inner dimension, a product in pieces below that size is nearly as fast as a whole one.
+NARROW = 256
+_LEAST_PIECE = 8  # rows
+_PANEL, _STAGES = 64, 3
+
+
+def matmul(A: Array, B: Array) -> Array:
+    """A @ B at full precision. NumPy keeps a narrow product of few columns on this thread."""
+    if is_traced(A, B):
+        return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+    if A.ndim < 2 or B.ndim != A.ndim or A.shape[-1] > NARROW:
+        return A @ B
+    *batch, rows, inner = A.shape
+    most = (_BLAS_THREADS_FROM - 1) // max(1, inner * B.shape[-1])
+    if not _LEAST_PIECE <= most < rows:
+        return A @ B
+    height, result = most // _LEAST_PIECE * _LEAST_PIECE, np.result_type(A, B)
+    product, whole = np.empty((*batch, rows, B.shape[-1]), result), rows // height * height
+    pieces, out = (M[..., :whole, :].reshape(*batch, -1, height, M.shape[-1]) for M in (A, product))
+    np.matmul(pieces, B[..., None, :, :], out=out)
+    if whole < rows:
+        np.matmul(A[..., whole:, :], B, out=product[..., whole:, :])
+    return product
+
+
+def squared_lengths(X: Array) -> Array:
+    """The sum of squares along the last axis."""
+    return (X * X).sum(-1) if is_traced(X) else np.einsum("...i,...i->...", X, X)
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor of a symmetric matrix."""
+    if is_traced(matrix):
+        # The transpose spares a copy, because LAPACK stores by column.
+        return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
+def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
+    """Solve with a lower triangle, or with its transpose."""
+    if is_traced(lower, right):
+        return jax.scipy.linalg.solve_triangular(lower, right, int(transposed), lower=True)
+    if not right.size:
+        return right
+    from scipy.linalg.lapack import dtrtrs  # slow to import, and most fits never need it
+
+    solution, singular = dtrtrs(lower.T, right, trans=not transposed)
+    return solution * np.nan if singular else solution
+
+
+def cholesky_solve(lower: Array, right: Array) -> Array:
+    return solve_lower(lower, solve_lower(lower, right), transposed=True)
+
+
+def inverse(matrix: Array) -> Array:
+    try:
+        return namespace(matrix).linalg.inv(matrix)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
+def inverse_cholesky(K: Array, ridge: Scalar) -> Array:
+    """The lower triangular W for which Wᵀ W is the inverse of K + ridge I."""
+    if is_traced(K):
+        return _inverse_cholesky_by_panels(K, ridge)
+    size = len(K)
+    if size <= _PANEL:
+        return np.tril(inverse(cholesky(K + ridge * np.eye(size, dtype=K.dtype))))
+    # By halves, since NumPy has no triangular inverse, and SciPy's would wake a second BLAS.
+    half, W = size // 2, np.zeros_like(K)
+    first = W[:half, :half] = inverse_cholesky(K[:half, :half], ridge)
+    factor = K[half:, :half] @ first.T
+    second = W[half:, half:] = inverse_cholesky(K[half:, half:] - factor @ factor.T, ridge)
+    W[half:, :half] = -second @ (factor @ first)
+    return W
+
+
+def _inverse_cholesky_by_panels(K: Array, ridge: Scalar) -> Array:
+    """By XLA's own products: after a LAPACK call, spinning BLAS threads would halve its speed."""
+    size, panels = len(K), -(-len(K) // _PANEL)
+    K, W = jnp.pad(K, (0, panels * _PANEL - size)), jnp.zeros((0, 0), K.dtype)
+    index = jnp.arange(_PANEL)
+
+    def eliminate(j: Array, both: Array) -> Array:
+        pivot = both[j] * lax.rsqrt(both[j, j])
+        below = jnp.where(index > j, pivot[:_PANEL], 0)
+        return jnp.where((index == j)[:, None], pivot[None], both - below[:, None] * pivot[None])
+
+    def add_panel(panel: Array, W: Array) -> Array:
+        start = panel * _PANEL
+        rows = lax.dynamic_slice(K, (start, 0), (_PANEL, len(W)))
+        factor = matmul(rows, W.T)
+        schur = lax.dynamic_slice_in_dim(rows, start, _PANEL, 1) - matmul(factor, factor.T)
+        identity = jnp.eye(_PANEL, dtype=K.dtype)
+        both = lax.fori_loop(0, _PANEL, eliminate, jnp.hstack([schur + ridge * identity, identity]))
+        own = (start + index)[:, None] == jnp.arange(len(W))[None]
+        return lax.dynamic_update_slice(
+            W, matmul(both[:, _PANEL:], own - matmul(factor, W)), (start, 0)
+        )
+
+    # W grows in stages, so that early panels do not multiply by its zeros.
+    for stage in range(1, _STAGES + 1):
+        done, end = len(W) // _PANEL, panels * stage // _STAGES
+        if end > done:
+            W = lax.fori_loop(done, end, add_panel, jnp.pad(W, (0, (end - done) * _PANEL)))
+    return W[:size, :size]
+
+
+def add_matrix_rows(
+    total: Array, matrix: Array, rows: Array, weights: Array, count: Scalar
+) -> Array:
+    """total + weights @ matrix[rows], where all weights past `count` are 0."""
+    weights, reads = weights.astype(matrix.dtype), 16  # rows that are added in one pass
+    if not is_traced(total):
+        starts = range(0, count, reads)
+        return total + sum(weights[k : k + reads] @ matrix[rows[k : k + reads]] for k in starts)
+    rows, weights = (jnp.pad(v, (0, -len(v) % reads)).reshape(-1, reads) for v in (rows, weights))
+
+    def add(tile: Array, total: Array) -> Array:
+        return total + sum(matrix[rows[tile, k]] * weights[tile, k] for k in range(reads))
+
+    return lax.fori_loop(jnp.int32(0), -(-count // reads), add, total)
+
+
+def submatrix(matrix: Array, rows: Array, columns: Array) -> Array:
+    """matrix[rows][:, columns], with any batch axes of the indices."""
+    if is_traced(matrix, rows, columns):
+        entries = jnp.asarray(matrix).at[rows[..., :, None], columns[..., None, :]]
+        return entries.get(mode="clip", wrap_negative_indices=False)
+    rows, columns = np.minimum(rows, len(matrix) - 1), np.minimum(columns, matrix.shape[1] - 1)
+    if not matrix.flags.c_contiguous:
+        return matrix[rows[..., :, None], columns[..., None, :]]
+    return matrix.take(rows[..., :, None].astype(np.intp) * matrix.shape[1] + columns[..., None, :])

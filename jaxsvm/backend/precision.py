@@ -1,0 +1,86 @@
+"""Float64 inside a caller's transforms, whether or not `jax_enable_x64` is on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxsvm.backend import forks
+
+
+@contextlib.contextmanager
+def float64() -> Iterator[None]:
+    """The JAX settings that the solvers are written for, in this thread only."""
+    forks.require_jax()
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def through_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function(floats, *rest)` so that it and its derivatives of any order use float64.
+
+    `floats` is a list of float32 arrays, and the results are float32. Reverse mode would run after
+    x64 has ended, so derivatives are whole Jacobians: the results must be few.
+    """
+
+    def widened(floats: list[Array], *rest: Any) -> Any:
+        results = function([array.astype(float) for array in floats], *rest)
+        return jax.tree.map(lambda result: result.astype(np.float32), results)
+
+    wrapped = jax.custom_jvp(in_float64(widened, lambda _: True))
+
+    @wrapped.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+        def tangent_of(result: Array, jacobian: list[Array]) -> Array:
+            terms = (part * move for part, move in zip(jacobian, tangents[0], strict=True))
+            return sum(term.reshape(*result.shape, -1).sum(-1) for term in terms)  # type: ignore[return-value]
+
+        # Without the checkpoint, reverse mode through a scan would drop the rules of both.
+        both = wrapped, through_float64(jax.jacrev(function))
+        results, jacobians = (jax.checkpoint(part)(*primals) for part in both)
+        with jax.numpy_rank_promotion("allow"):
+            return results, jax.tree.map(tangent_of, results, jacobians)
+
+    return wrapped
+
+
+def in_float64(function: Callable[..., Any], lockstep: Callable[[list[bool]], bool]) -> Any:
+    """Wrap a function, never differentiated, so that it is always traced with x64 on.
+
+    The context manager alone is not enough: `vmap` of a `jit` traces the function again, after the
+    context has ended. `lockstep` is told which arguments are batched, and says whether to vectorise
+    the batch or to run its members in turn, which suits loops whose lengths differ.
+    """
+
+    @custom_vmap
+    def wrapped(*args: Any) -> Any:
+        with float64():
+            return function(*args)
+
+    @wrapped.def_vmap
+    def _(_size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        flags = jax.tree.leaves(batched)
+
+        def mapped(*args: Any) -> Any:
+            leaves, structure = jax.tree.flatten(args)
+
+            def member(own: list[Any]) -> Any:
+                merged = [a if flag else b for a, b, flag in zip(own, leaves, flags, strict=True)]
+                return function(*jax.tree.unflatten(structure, merged))
+
+            own = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
+            together = lockstep([any(jax.tree.leaves(argument)) for argument in batched])
+            return jax.vmap(member)(own) if together else lax.map(member, own)
+
+        result = in_float64(mapped, lockstep)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped

@@ -1,0 +1,98 @@
+"""How a task splits into binary problems, and how their coefficients make one model."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.types import Array
+from jaxsvm.fit.training import Training
+from jaxsvm.model import CLASSIFIERS
+from jaxsvm.model.voting import opponents, pairs
+
+
+@dataclass(frozen=True)
+class Split:
+    """`strategy` is "ovo" or "ovr", or None for a single problem. Other tasks have 0 classes.
+
+    An `index` names one problem, or each of a batch, whose targets then have that first axis too.
+    """
+
+    strategy: str | None
+    n_classes: int
+
+    @functools.cached_property
+    def sides(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each problem's class labelled +1, and the one that it faces, or -1 for all the rest."""
+        if self.strategy == "ovr":
+            return np.arange(self.n_classes), np.full(self.n_classes, -1)
+        return pairs(self.n_classes) if self.strategy else (np.array([1]), np.array([0]))
+
+    @property
+    def n_problems(self) -> int:
+        return len(self.sides[0])
+
+    @property
+    def n_columns(self) -> int:
+        """Those of `Model.dual_coef`."""
+        return self.n_classes - 1 if self.strategy == "ovo" else self.n_problems
+
+    def problem(self, index: Array | int, y: Array, weight: Array) -> tuple[Array, Array]:
+        """The targets and weights of a problem. Rows of other classes get weight 0."""
+        if not self.n_classes:
+            return y, weight
+        xp, (first, second) = namespace(index, y, weight), self._classes(index)
+        if self.strategy == "ovo":
+            weight = xp.where((y == first) | (y == second), weight, 0.0)
+        return xp.where(y == first, 1.0, -1.0), weight
+
+    def column(self, index: Array | int, y: Array) -> Array:
+        """For each row of a problem, the column of `Model.dual_coef` that holds its coefficient."""
+        xp = namespace(index, y)
+        if self.strategy != "ovo":
+            return xp.asarray(index)[..., None] + np.zeros(y.shape, int)
+        first, second = self._classes(index)
+        return xp.where(y == first, second - 1, first)
+
+    def dual_coef(self, by_problem: Array, y: Array) -> Array:
+        """`Model.dual_coef` from coefficients of shape (problems, rows)."""
+        if self.strategy != "ovo":
+            return by_problem.T if self.strategy else by_problem[0]
+        pair = namespace(y).asarray(opponents(self.n_classes)[0])
+        return by_problem[pair[y], np.arange(len(y))[:, None]]
+
+    def _classes(self, index: Array | int) -> tuple[Array, Array]:
+        first, second = (namespace(index).asarray(side)[index][..., None] for side in self.sides)
+        return first, second
+
+
+class RowSets:
+    """The rows of concrete problems. Each pair of classes has its own set; other problems share one."""
+
+    def __init__(self, split: Split, y: np.ndarray) -> None:
+        self.by_pair, self.sizes = split.strategy == "ovo", np.array([len(y)])
+        if self.by_pair:
+            self._sides, self._order = split.sides, np.argsort(y, kind="stable")
+            self._counts = np.bincount(y, minlength=split.n_classes)
+            self.sizes = self._counts[self._sides[0]] + self._counts[self._sides[1]]
+
+    def rows(self, sets: np.ndarray, length: int) -> np.ndarray:
+        """The rows of these sets in rising order, each padded to `length` with its last."""
+        places = np.minimum(np.arange(length), np.maximum(self.sizes[sets, None], 1) - 1)
+        if not self.by_pair:
+            return places
+        first, second = (side[sets, None] for side in self._sides)
+        starts, counts = np.cumsum(self._counts) - self._counts, self._counts[first]
+        places = places + np.where(places < counts, starts[first], starts[second] - counts)
+        rows = self._order.take(places, mode="clip")
+        is_real = np.arange(length) < self.sizes[sets, None]
+        return np.sort(np.where(is_real, rows, rows.max(1, keepdims=True)))
+
+
+def split_task(task: str, training: Training, strategy: str = "ovo") -> Split:
+    if strategy not in ("ovo", "ovr"):
+        raise ValueError(f"multiclass must be 'ovo' or 'ovr', but is {strategy!r}.")
+    if task not in CLASSIFIERS:
+        return Split(None, 0)
+    return Split(None if training.n_classes == 2 else strategy, training.n_classes)

@@ -1,0 +1,196 @@
+"""The base class of all kernels, and the kernels that combine or wrap others."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.pytree import PyTree, brief, static
+from jaxsvm.backend.types import Array, Scalar, Tree
+
+Point: TypeAlias = Scalar | Sequence[float]
+# One number, one for each feature, or for gamma the name of a rule.
+Parameter: TypeAlias = Scalar | Sequence[float] | str
+
+_Kernel = TypeVar("_Kernel", bound="Kernel")
+_BUILT_IN: set[type] = set()
+
+
+@dataclass_transform(frozen_default=True)
+class Kernel(PyTree):
+    """A function of two points. Kernels add, multiply, and scale by a number."""
+
+    __array_ufunc__ = None  # so that `numpy_scalar * kernel` reaches `__rmul__`
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not hasattr(cls.__call__, "accepts_matrices"):
+            cls.__call__ = _accepting_matrices(cls.__call__)  # type: ignore[method-assign]
+
+    def __post_init__(self) -> None:
+        for name, value in own_parameters(self):
+            # One array, not a tree of numbers; and a copy, which the caller cannot change.
+            if isinstance(value, list | tuple | np.ndarray):
+                object.__setattr__(self, name, namespace(value).array(value, float))
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        """The kernel's value at two points. Given matrices, it is `jaxsvm.gram` of their rows."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
+
+    def parts(self) -> dict[str, "Kernel"]:
+        """The kernels that this one is made of, by field name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Kernel)}
+
+    def parameters(self) -> list[tuple[str, Parameter]]:
+        """The names and values of the built-in parameters, those of its parts included."""
+        inner = [item for part in self.parts().values() for item in part.parameters()]
+        return own_parameters(self) + inner
+
+    def map_parts(self, function: Callable[["Kernel"], "Kernel"]) -> "Kernel":
+        """Apply `function` to each kernel that this one is made of, and then to the whole."""
+        parts = {name: part.map_parts(function) for name, part in self.parts().items()}
+        return function(self.replace(**parts) if parts else self)
+
+    def __repr__(self) -> str:
+        fields = (field.name for field in dataclasses.fields(self) if field.repr)  # type: ignore[arg-type]
+        shown = ", ".join(f"{name}={brief(getattr(self, name))}" for name in fields)
+        return f"{type(self).__name__}({shown})"
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: "Kernel | Scalar") -> "Kernel":
+        return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
+
+    __rmul__ = __mul__
+
+
+def _accepting_matrices(definition: Callable[..., Array]) -> Callable[..., Array]:
+    """Extend a function of two points to rows of points, on either side."""
+
+    @functools.wraps(definition)
+    def call(kernel: Kernel, x: Point, z: Point, *args: Any, **keywords: Any) -> Array:
+        x, z = (as_number(rows) for rows in (x, z))
+        if np.ndim(x) < 2 and np.ndim(z) < 2:
+            return definition(kernel, x, z, *args, **keywords)
+        from jaxsvm.kernels.gram_matrix import gram  # which builds on this module
+
+        if args or keywords or type(kernel).__call__ is not call:  # as through super()
+            kernel = Custom(lambda x, z, k: definition(k, x, z, *args, **keywords), kernel)
+        K = gram(kernel, *(rows if np.ndim(rows) > 1 else [rows] for rows in (x, z)))
+        return K.reshape(np.shape(x)[:-1] + np.shape(z)[:-1])
+
+    call.accepts_matrices = True  # type: ignore[attr-defined]
+    return call
+
+
+def built_in_type(kernel: Kernel) -> type[Kernel] | None:
+    """The built-in class that defines the kernel's values, or None if the user's code does.
+
+    Ask this instead of `isinstance`, which is also true of a subclass with another definition.
+    """
+    for kind in type(kernel).__mro__:
+        if kind in _BUILT_IN:
+            return kind
+        if "__call__" in vars(kind) or "profile" in vars(kind):
+            break
+    return None
+
+
+def is_built_in(kernel: Kernel) -> bool:
+    """Whether the kernel and all its parts are built in, so that NumPy can compute it."""
+    return built_in_type(kernel) is not None and all(map(is_built_in, kernel.parts().values()))
+
+
+def built_in(kind: type[_Kernel]) -> type[_Kernel]:
+    """Mark a class whose definition has a fast form in `blocks`."""
+    _BUILT_IN.add(kind)
+    return kind
+
+
+def own_parameters(kernel: Kernel) -> list[tuple[str, Parameter]]:
+    """The names and values of a kernel's built-in parameters, without those of its parts."""
+    fields = dataclasses.fields(kernel)  # type: ignore[arg-type]
+    return [(f.name, getattr(kernel, f.name)) for f in fields if f.metadata.get("check")]
+
+
+def require_number(name: str, value: Parameter) -> None:
+    if isinstance(value, str):
+        raise ValueError(
+            f"{name}={value!r} is not a number. Only a fit can work out gamma='scale' or 'auto'; "
+            "the model that it returns holds the number in model.kernel."
+        )
+
+
+def parameter(default: Parameter) -> Any:
+    """A field that is checked, and that `Kernel.parameters` lists."""
+    return dataclasses.field(default=default, metadata={"check": True})
+
+
+def as_number(value: Parameter | Point) -> Array:
+    return namespace(value).array(value, float) if isinstance(value, list | tuple) else value
+
+
+def not_negative(name: str, value: Parameter) -> Scalar:
+    """The value. A negative one is an error or, where a transform allows no error, NaN."""
+    require_number(name, value)
+    if is_traced(value):
+        return value * jax.numpy.where(value < 0, np.nan, 1)
+    if (np.asarray(value) < 0).any():
+        raise ValueError(f"{name} must not be negative, but is {value}.")
+    return np.asarray(value).tolist() if np.ndim(value) == 0 else np.asarray(value)
+
+
+def coordinates(x: Point, z: Point) -> tuple[Array, Array]:
+    """Two points as floats. Concrete ones are NumPy's float64, whatever JAX's precision."""
+    x, z = (point * 1.0 if is_traced(point) else np.asarray(point, float) for point in (x, z))
+    if np.size(x) != np.size(z):
+        raise ValueError(f"x has {np.size(x)} features, but z has {np.size(z)}.")
+    return x, z
+
+
+@built_in
+class Sum(Kernel):
+    """left + right."""
+
+    left: Kernel
+    right: Kernel
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        return self.left(x, z) + self.right(x, z)
+
+
+@built_in
+class Product(Kernel):
+    """left * right."""
+
+    left: Kernel
+    right: Kernel
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        return self.left(x, z) * self.right(x, z)
+
+
+@built_in
+class Scaled(Kernel):
+    """scale * kernel."""
+
+    kernel: Kernel
+    scale: Parameter = parameter(1.0)
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        return not_negative("scale", self.scale) * self.kernel(x, z)
+
+
+class Custom(Kernel):
+    """Your own JAX function: `function(x, z)`, or `function(x, z, params)` for a pytree params."""
+
+    function: Callable[..., Array] = static()
+    params: Tree = None
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        return self.function(x, z) if self.params is None else self.function(x, z, self.params)

@@ -1,0 +1,150 @@
+"""A kernel between all rows of two sets: built-in kernels by matrix products, others pair by pair.
+
+The fast forms are here and not on the kernels' classes, so that no subclass can inherit one that
+disagrees with its `__call__`.
+"""
+
+import functools
+import math
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsvm import sparse
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.exponential import fast_exp
+from jaxsvm.backend.linalg import submatrix
+from jaxsvm.backend.precision import through_float64
+from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.kernels import distances
+from jaxsvm.kernels.base import Kernel, Product, Scaled, Sum, built_in_type
+from jaxsvm.kernels.distances import Factors, Method, Tolerance
+from jaxsvm.kernels.inner_product import Linear, Polynomial, Sigmoid
+from jaxsvm.kernels.precomputed import Lookup, Precomputed
+from jaxsvm.kernels.radial import DISTANCE_KERNELS, RBF
+from jaxsvm.kernels.split_rows import AnyRows, SplitRows, rounded, split, summands
+from jaxsvm.sparse import Rows
+
+# Rows in the form that `block` takes: a pytree whose leaves have one row for each point.
+Features: TypeAlias = Tree
+
+_PAIR_BATCH_ENTRIES = 1 << 22  # numbers that a user's kernel may hold at a time
+
+
+def features(
+    kernel: Kernel, X: AnyRows, origin: Array | None, tolerance: Tolerance = 0.0
+) -> Features:
+    """Prepare rows for `block`. Both sides share an `origin`, a point near the data."""
+    kind = built_in_type(kernel)
+    if tolerance is Method.FLOAT32 or tolerance is Method.PRODUCTS:
+        dtype = np.float32 if tolerance is Method.FLOAT32 else float
+        return distances.factors(X, origin, kernel.gamma, dtype)
+    if kind in DISTANCE_KERNELS:
+        return distances.points(X, origin, kernel.gamma, lipschitz(kernel))
+    if kind in (Sum, Product):
+        return features(kernel.left, X, origin), features(kernel.right, X, origin)
+    if kind is Scaled:
+        return features(kernel.kernel, X, origin)
+    return X if kind is None else rounded(X)
+
+
+def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance) -> Array:
+    """The kernel between every row of `left` and every row of `right`.
+
+    `tolerance` limits what cancellation in distances may add to the error of each entry.
+    """
+    kind = built_in_type(kernel)
+    if type(left) is Factors:
+        negative = distances.negative_distances(left, right, kernel.gamma)
+        if kind is RBF:
+            return fast_exp(negative)
+        return kernel.profile(namespace(negative).maximum(-negative, 0))
+    if kind in DISTANCE_KERNELS:
+        slope = lipschitz(kernel)
+        return kernel.profile(
+            distances.squared_distances(left, right, kernel.gamma, slope, tolerance)
+        )
+    if kind is Linear:
+        return sparse.inner(left, right)
+    if kind in (Polynomial, Sigmoid):
+        inner = sparse.weighted_inner(left, right, kernel.gamma)
+        inner += namespace(inner, kernel.coef0).asarray(kernel.coef0, inner.dtype)
+        return kernel.profile(inner)
+    if kind in (Sum, Product):
+        # In a product, each part's error is multiplied by the other part, whose size is unknown.
+        share = _divided(tolerance, 2 if kind is Sum else math.inf)
+        first = block(kernel.left, left[0], right[0], share)
+        second = block(kernel.right, left[1], right[1], share)
+        return first + second if kind is Sum else first * second
+    if kind is Scaled:
+        values = block(kernel.kernel, left, right, _divided(tolerance, kernel.scale))
+        return namespace(values, kernel.scale).asarray(kernel.scale, values.dtype) * values
+    if kind is Precomputed:
+        return left[:, right[:, 0].astype(np.int32)]
+    if kind is Lookup:
+        rows, columns = left[..., 0].astype(np.int32), right[..., 0].astype(np.int32)
+        return submatrix(kernel.matrix, rows, columns).astype(left.dtype)
+    return _pair_by_pair(kernel, left, right)
+
+
+def _divided(tolerance: Tolerance, factor: Scalar) -> Tolerance:
+    if isinstance(tolerance, Method):
+        return tolerance
+    return tolerance / namespace(factor).maximum(factor, 1)
+
+
+def _pair_by_pair(kernel: Kernel, X: AnyRows, Z: AnyRows) -> Array:
+    if any(isinstance(rounded(rows), sparse.SparseRows) for rows in (X, Z)):
+        raise TypeError("A kernel of your own needs dense rows: pass X.toarray().")
+    # A function of two points may build a vector for each pair, so rows go in batches.
+    pair, entries = kernel, Z.shape[1]
+    if isinstance(X, SplitRows) or isinstance(Z, SplitRows):
+        pair = functools.partial(_at_split_points, kernel)  # type: ignore[assignment]
+        entries += sum(map(jnp.size, jax.tree.leaves(kernel)))
+    batch = max(1, _PAIR_BATCH_ENTRIES // max(1, len(Z) * entries))
+    row = jax.checkpoint(lambda x: jax.vmap(lambda z: pair(x, z))(Z))
+    with jax.default_matmul_precision("highest"):
+        values = lax.map(row, X, batch_size=min(batch, len(X)))
+    if values.ndim != 2:
+        raise ValueError(f"A kernel must return a scalar, not shape {values.shape[2:]}.")
+    return values.astype(X.dtype)
+
+
+def _at_split_points(kernel: Kernel, x: AnyRows, z: AnyRows) -> Array:
+    """The user's code cannot take a point in two parts, so it gets their sum in float64."""
+    leaves, structure = jax.tree.flatten((kernel, summands(x), summands(z)))
+    is_float = [jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in leaves]
+
+    def value(floats: list[Array], others: list[Array]) -> Array:
+        kinds = iter(others), iter(floats)
+        kernel, x, z = jax.tree.unflatten(structure, [next(kinds[flag]) for flag in is_float])
+        with jax.default_matmul_precision("highest"):
+            return kernel(sum(x), sum(z))
+
+    floats = [jnp.asarray(leaf) for leaf, flag in zip(leaves, is_float, strict=True) if flag]
+    others = [leaf for leaf, flag in zip(leaves, is_float, strict=True) if not flag]
+    return through_float64(value)(floats, others)
+
+
+def lipschitz(kernel: Kernel) -> float:
+    """The largest slope against r² of a built-in distance kernel. For any other it is infinite."""
+    return getattr(built_in_type(kernel), "lipschitz", math.inf)
+
+
+def has_product_form(kernel: Kernel) -> bool:
+    """Whether the kernel's rounding error is understood well enough for float32 or bare products."""
+    return lipschitz(kernel) < math.inf
+
+
+def for_transform(kernel: Kernel, X: Rows) -> AnyRows:
+    """Concrete rows in a form whose distances survive `to_ambient`."""
+    return split(X) if _may_subtract(kernel) else X
+
+
+def _may_subtract(kernel: Kernel) -> bool:
+    """Whether the kernel uses distances, or is the user's and so might."""
+    kind = built_in_type(kernel)
+    return kind in (None, *DISTANCE_KERNELS) or any(map(_may_subtract, kernel.parts().values()))

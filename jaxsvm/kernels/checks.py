@@ -1,0 +1,40 @@
+"""Checks of a kernel and its parameters."""
+
+import numbers
+
+import numpy as np
+
+from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.kernels.base import Kernel, built_in_type, own_parameters, require_number
+from jaxsvm.kernels.precomputed import Precomputed
+from jaxsvm.validation import Checks
+
+
+def as_kernel(kernel: object) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"kernel must be a kernel such as jaxsvm.kernels.RBF(gamma=0.5), but is {kernel!r}. "
+            "Wrap a function of two points in jaxsvm.kernels.Custom."
+        )
+    return kernel
+
+
+def check_parameters(kernel: Kernel, n_features: int | None, checks: Checks) -> None:
+    """A user's code may map the rows to any width, so inside it `n_features` is None."""
+    n_features = n_features if built_in_type(as_kernel(kernel)) else None
+    for part in kernel.parts().values():
+        if isinstance(part, Precomputed):
+            raise TypeError("Precomputed() cannot be added or multiplied: do that to the matrix.")
+        check_parameters(part, n_features, checks)
+    for name, value in own_parameters(kernel):
+        require_number(name, value)
+        if name == "degree" and not isinstance(value, numbers.Integral):
+            raise ValueError(f"degree must be a whole number, but is {value!r}.")
+        width = n_features or np.size(value)
+        if np.shape(value) not in ((), (width,) if name == "gamma" else ()):
+            each = f", or one for each of the {width} features" * (name == "gamma")
+            raise ValueError(f"{name} must be one number{each}, not shape {np.shape(value)}.")
+        value = value if is_traced(value) else np.asarray(value, float)
+        checks.require(namespace(value).isfinite(value), name, "must be finite", value)
+        if name != "coef0":
+            checks.require(value >= 0, name, "must not be negative", value)

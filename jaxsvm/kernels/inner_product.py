@@ -1,0 +1,65 @@
+"""Kernels that are functions of the inner product x·z."""
+
+from jaxsvm.backend.arrays import integer_power
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.pytree import static
+from jaxsvm.backend.types import Array
+from jaxsvm.kernels.base import (
+    Kernel,
+    Parameter,
+    Point,
+    built_in,
+    built_in_type,
+    coordinates,
+    not_negative,
+    parameter,
+)
+
+
+@built_in
+class Linear(Kernel):
+    """x·z."""
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        x, z = coordinates(x, z)
+        return (x * z).sum()
+
+
+class InnerProductKernel(Kernel):
+    """A function of gamma x·z + coef0. gamma is one number or one for each feature."""
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        x, z = coordinates(x, z)
+        gamma = not_negative("gamma", self.gamma)  # type: ignore[attr-defined]
+        return self.profile((gamma * x * z).sum() + self.coef0)  # type: ignore[attr-defined]
+
+    def profile(self, inner: Array) -> Array:
+        """The kernel as a function of gamma x·z + coef0."""
+        raise NotImplementedError
+
+
+@built_in
+class Polynomial(InnerProductKernel):
+    """(gamma x·z + coef0) ** degree."""
+
+    degree: int = static(3, check=True)
+    gamma: Parameter = parameter(1.0)
+    coef0: Parameter = parameter(1.0)
+
+    def profile(self, inner: Array) -> Array:
+        return integer_power(inner, int(self.degree))
+
+
+@built_in
+class Sigmoid(InnerProductKernel):
+    """tanh(gamma x·z + coef0). Not positive semidefinite in general."""
+
+    gamma: Parameter = parameter("scale")
+    coef0: Parameter = parameter(0.0)
+
+    def profile(self, inner: Array) -> Array:
+        return namespace(inner).tanh(inner)
+
+
+def is_linear(kernel: Kernel) -> bool:
+    return built_in_type(kernel) is Linear

@@ -1,0 +1,25 @@
+"""Kernels whose values the caller has computed."""
+
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.types import Array
+from jaxsvm.kernels.base import Kernel, Point, built_in
+
+
+@built_in
+class Precomputed(Kernel):
+    """X is a Gram matrix: square to fit, and new rows by training rows to score."""
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("Precomputed has no formula to change. Subclass Kernel instead.")
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        # In a model, each support vector is one number: its column.
+        xp = namespace(x, z)
+        return xp.asarray(x)[xp.asarray(z).astype(int)[0]]
+
+
+@built_in
+class Lookup(Kernel):
+    """Entries of a stored matrix. Each "point" is one number, the index of its row or column."""
+
+    matrix: Array

@@ -1,0 +1,108 @@
+"""Kernels that are functions of the distance between two points."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.kernels.base import (
+    Kernel,
+    Parameter,
+    Point,
+    as_number,
+    built_in,
+    coordinates,
+    not_negative,
+    parameter,
+)
+
+_UNDERFLOWED = 1e6  # an r² at which exp(-r) is 0, and a polynomial beside it is still finite
+
+
+class DistanceKernel(Kernel):
+    """A function of r, where r² = Σ gamma (x - z)². gamma is one number or one for each feature."""
+
+    gamma: Parameter = parameter("scale")
+
+    # The largest slope of the kernel against r², which is how it magnifies rounding error.
+    # Against r, no slope is above 1.
+    lipschitz: ClassVar[float] = math.inf
+
+    @classmethod
+    def from_sigma(cls, sigma: Parameter) -> Self:
+        """The kernel with length scale sigma: r = |x - z| / sigma."""
+        return cls(gamma=1 / as_number(sigma) ** 2)
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        x, z = coordinates(x, z)
+        return self.profile((not_negative("gamma", self.gamma) * (x - z) ** 2).sum())
+
+    def profile(self, squared: Array) -> Array:
+        """The kernel as a function of r²."""
+        raise NotImplementedError
+
+
+def _radial(
+    squared: Array,
+    polynomial: Callable[[Array], Scalar],
+    series: Callable[[Array], Scalar],
+    power: float,
+) -> Array:
+    """polynomial(r) exp(-r), but `series(r²)` at r ≈ 0, where the root has no derivative."""
+    xp = namespace(squared)
+    squared = xp.where(squared > _UNDERFLOWED, _UNDERFLOWED, squared)
+    is_near = squared <= xp.finfo(squared.dtype).eps ** power
+    r = xp.sqrt(xp.where(is_near, 1, squared))
+    return xp.where(is_near, series(squared), polynomial(r) * xp.exp(-r))[()]
+
+
+@built_in
+class RBF(DistanceKernel):
+    """exp(-r²), the Gaussian kernel."""
+
+    lipschitz = 1.0
+
+    @classmethod
+    def from_sigma(cls, sigma: Parameter) -> Self:
+        """exp(-|x - z|² / (2 sigma²))."""
+        return cls(gamma=0.5 / as_number(sigma) ** 2)
+
+    def profile(self, squared: Array) -> Array:
+        return namespace(squared).exp(-squared)
+
+
+Gaussian = RBF
+
+
+@built_in
+class Laplacian(DistanceKernel):
+    """exp(-r), with Euclidean r: Matérn 1/2. Its derivatives at r = 0 are taken to be 0."""
+
+    def profile(self, squared: Array) -> Array:
+        return _radial(squared, lambda _: 1, lambda _: 1, 2)
+
+
+@built_in
+class Matern32(DistanceKernel):
+    """(1 + √3 r) exp(-√3 r)."""
+
+    lipschitz = 1.5
+
+    def profile(self, squared: Array) -> Array:
+        return _radial(3 * squared, lambda s: 1 + s, lambda q: 1 - q / 2, 1)
+
+
+@built_in
+class Matern52(DistanceKernel):
+    """(1 + √5 r + 5 r² / 3) exp(-√5 r)."""
+
+    lipschitz = 5 / 6
+
+    def profile(self, squared: Array) -> Array:
+        return _radial(
+            5 * squared, lambda s: 1 + s + s * s / 3, lambda q: 1 - q / 6 + q * q / 24, 2 / 3
+        )
+
+
+DISTANCE_KERNELS = (RBF, Laplacian, Matern32, Matern52)

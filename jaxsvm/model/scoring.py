@@ -1,0 +1,281 @@
+"""Scores, classes and probabilities. One point gives one result, and a batch one for each row.
+
+On concrete arrays these check their input, work in float64 and return NumPy arrays. Under a JAX
+transform they work in the ambient precision, and are differentiable in the rows and in the model.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxsvm import sparse
+from jaxsvm.backend import compiled, failures
+from jaxsvm.backend.arrays import ambient_float, take, to_ambient
+from jaxsvm.backend.engine import is_traced, namespace, under_transform
+from jaxsvm.backend.tiling import Tiling, map_tiles
+from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.kernels import Precomputed, blocks
+from jaxsvm.kernels.checks import check_parameters
+from jaxsvm.kernels.engines import compile_option
+from jaxsvm.kernels.inner_product import is_linear
+from jaxsvm.kernels.split_rows import AnyRows, SplitRows
+from jaxsvm.kernels.tiles import origin_of, tolerance_for
+from jaxsvm.labels import survives, traced_array, unused_integer
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, by_problem, in_numpy, normals, voting
+from jaxsvm.model.concrete import Scorer, on_host
+from jaxsvm.model.expansion import Expansion, layout
+from jaxsvm.validation import Checks, Matrix, Table, as_rows, column_names, is_scipy
+
+_BATCH_SCORES = 1 << 22  # held at a time: many classes have far more pairs than results
+
+
+def binary_scores(
+    model: Model, X: Table, *, mesh: Mesh | None = None, compile: bool | None = None
+) -> Array:
+    """The score Σ dual_coef kernel(x, support vector) + intercept of each binary problem.
+
+    Args:
+        model: A fitted model.
+        X: One point, or dense or sparse rows.
+        mesh: Devices of this process that share concrete rows.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Returns:
+        A number for each row. With more than two classes, each row has one for each pair of classes
+        (one-vs-one) or for each class (one-vs-rest).
+    """
+    return _apply(_checked(model), X, mesh, compile, lambda scorer, X: scorer.scores(X))
+
+
+def decision_function(
+    model: Model, X: Table, *, mesh: Mesh | None = None, compile: bool | None = None
+) -> Array:
+    """The score of each row, which is positive for the second of two classes.
+
+    Args:
+        model: A fitted model.
+        X: One point, or dense or sparse rows.
+        mesh: Devices of this process that share concrete rows.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Returns:
+        A number for each row or, with more than two classes, one for each class. One-vs-one gives
+        each class its votes, plus a fraction of one for its confidence.
+    """
+    finish = voting.tally_votes if _checked(model).multiclass == "ovo" else None
+    return _apply(model, X, mesh, compile, lambda scorer, X: scorer.scores(X, finish))
+
+
+def predict_proba(
+    model: Model, X: Table, *, mesh: Mesh | None = None, compile: bool | None = None
+) -> Array:
+    """The probability of each class.
+
+    Args:
+        model: A classifier that was fitted with `probability=True`.
+        X: One point, or dense or sparse rows.
+        mesh: Devices of this process that share concrete rows.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Returns:
+        For each row, a probability for each of `model.classes`.
+    """
+    if _checked(model).calibration is None:
+        raise ValueError("This model has no probabilities: fit a classifier with probability=True.")
+    return _apply(model, X, mesh, compile, lambda scorer, X: scorer.scores(X, voting.probabilities))
+
+
+def predict(
+    model: Model, X: Table, *, mesh: Mesh | None = None, compile: bool | None = None
+) -> Array:
+    """The model's answer for each row.
+
+    Args:
+        model: A fitted model.
+        X: One point, or dense or sparse rows.
+        mesh: Devices of this process that share concrete rows.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Returns:
+        A class label, a regression's value, or for one class 1 for inliers and -1 for outliers. A
+        calibrated classifier gives its most probable class. Under a transform, a row whose score is
+        NaN gets NaN or, where the labels stay integers, the greatest integer that is not a label.
+    """
+    if _checked(model).task in REGRESSORS:
+        return decision_function(model, X, mesh=mesh, compile=compile)
+    index = _apply(model, X, mesh, compile, _class_index)
+    classes = model.classes if model.task in CLASSIFIERS else np.array([-1, 1])
+    if not is_traced(index):
+        return np.asarray(classes)[index]
+    labels = traced_array(classes)[index]
+    # Labels of a concrete model keep their type, since programs index with them.
+    may_be_float = is_traced(model) and (is_traced(classes) or survives(classes, ambient_float()))
+    if labels.dtype.kind == "f" or may_be_float:
+        return jnp.where(index < 0, jnp.nan, labels)
+    if labels.dtype.kind == "b":
+        return labels & (index >= 0)
+    return jnp.where(index < 0, unused_integer(classes, labels.dtype), labels)
+
+
+def check_columns(model: Model, X: Table) -> None:
+    if (
+        _checked(model).feature_names
+        and (names := column_names(X))
+        and names != model.feature_names
+    ):
+        raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names or ())}.")
+
+
+def _checked(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
+    if model.dual_coef.ndim != (2 if model.multiclass else 1):
+        raise ValueError("This is a batch of models from vmap: score it under vmap too.")
+    return model
+
+
+class _Traced:
+    """`Scorer`, under a transform."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def scores(self, X: Matrix, finish: voting.Finish | None = None) -> Array:
+        model, Z = self.model, self.model.support_vectors
+        if is_scipy(X):
+            stays_sparse = isinstance(Z, sparse.SparseRows) or is_linear(model.kernel)
+            X = sparse.SparseRows.from_scipy(X) if stays_sparse else X.toarray()
+        checks = Checks()
+        check_parameters(model.kernel, model.n_features, checks)
+        if is_linear(model.kernel) and not is_traced(model):
+            model, X = _recentred(in_numpy(model), X)
+        X, Z = (blocks.for_transform(model.kernel, rows) for rows in (X, Z))
+        if model.support_remainders is not None:
+            Z = SplitRows(model.support_vectors, model.support_remainders)
+        model = model.replace(support_vectors=Z, support_remainders=None, info=None)
+        return compiled.trace(_traced_results, *to_ambient((model, X)), checks.valid, finish=finish)
+
+    def screen(self, _: Matrix) -> None:
+        return None
+
+
+def _class_index(scorer: Scorer | _Traced, X: Matrix) -> Array:
+    """Each row's class, or -1 if a traced score is NaN."""
+    model = scorer.model
+    finish: voting.Finish | None = voting.tally_votes if model.multiclass == "ovo" else None
+    finish = finish if model.calibration is None else voting.probabilities
+
+    def exactly(X: Matrix) -> Array:
+        scores = scorer.scores(X, finish)
+        xp = namespace(scores)
+        if scores.ndim == 2:
+            return xp.where(xp.isnan(scores).any(1), -1, scores.argmax(1))
+        return xp.where(
+            xp.isnan(scores), -1, scores > 0 if model.task in CLASSIFIERS else scores >= 0
+        )
+
+    if model.calibration is not None or (index := scorer.screen(X)) is None:
+        return exactly(X)
+    if len(unsure := np.flatnonzero(index < 0)):
+        index[unsure] = exactly(X if len(unsure) == len(index) else X[unsure])
+    return index
+
+
+def _apply(
+    model: Model,
+    X: Table,
+    mesh: Mesh | None,
+    compile: bool | None,
+    function: Callable[[Scorer | _Traced, Matrix], Array],
+) -> Array:
+    """Check and scale X, and call `function(scorer, rows)` with a batch."""
+    check_columns(model, X)
+    compile, X = compile_option(compile, X), as_rows(X, point_allowed=True)
+    single = X.ndim == 1
+    X = X[None] if single else X
+    if X.shape[1] != model.n_features:
+        unit = "training rows" if isinstance(model.kernel, Precomputed) else "features"
+        raise ValueError(
+            f"X has {X.shape[1]} columns, but the model has {model.n_features} {unit}."
+        )
+    Checks().finite_rows(X)
+    if under_transform(X) or (not model.prepared and is_traced(model)):
+        result = function(_Traced(model), _scaled(model, X))
+    else:
+        scorer = Scorer.of(on_host(model), X, compile, mesh)
+        result = in_parts(model, X, lambda X: function(scorer, _scaled(scorer.model, X)))
+    return result[0] if single else result
+
+
+def in_parts(model: Model, X: Matrix, function: Callable[[Matrix], np.ndarray]) -> np.ndarray:
+    """`function(X)`, on few enough concrete rows at a time to hold all their binary scores."""
+    rows, most = X.shape[0], rows_at_a_time(model)
+    if rows <= most:
+        return function(X)
+    height = -(-rows // -(-rows // most))  # equal parts share compiled code
+    first = function(X[:height])
+    result = np.empty((rows, *first.shape[1:]), first.dtype)
+    result[:height] = first
+    for start in range(height, rows, height):
+        result[start : start + height] = function(X[start : start + height])
+    return result
+
+
+def rows_at_a_time(model: Model) -> int:
+    """The most rows whose binary scores are held at once."""
+    return max(1, _BATCH_SCORES // np.size(model.intercept))
+
+
+def _scaled(model: Model, X: Matrix) -> Matrix:
+    if model.shift is not None:
+        X = (X.toarray() if is_scipy(X) else X) - model.shift[None]
+    if model.scale is None:
+        return X
+    return X.multiply(1 / model.scale[None]).tocsr() if is_scipy(X) else X / model.scale[None]
+
+
+def _recentred(model: Model, X: Matrix) -> tuple[Model, Matrix]:
+    """A linear model and rows with the same scores, less an offset that float32 would round."""
+    origin = origin_of(model.support_vectors, X)
+    if origin is None:
+        return model, X
+    origin, weights = origin.astype(ambient_float()), model.weights
+    intercept = model.intercept + weights @ origin.astype(float)
+    return model.replace(intercept=intercept, exact_weights=weights), X - origin[None]
+
+
+def _traced_results(
+    model: Model, X: AnyRows, valid: Scalar, finish: voting.Finish | None
+) -> Array:
+    model = model.replace(intercept=jnp.where(valid, model.intercept, jnp.nan))
+    if finish is None:
+        return by_problem(_traced_scores, model, X)
+
+    def of_rows(rows: AnyRows) -> Array:
+        scores = by_problem(_traced_scores, model, rows)
+        failed = jnp.isnan(model.intercept).any()
+        return failures.contained(finish, failed, scores, model.calibration, model.multiclass)
+
+    return map_tiles(of_rows, X, Tiling(rows_at_a_time(model), 0))
+
+
+def _traced_scores(model: Model, X: AnyRows) -> Array:
+    if len(X) == 0 or len(model.dual_coef) == 0:
+        return jnp.broadcast_to(model.intercept, (len(X), *model.intercept.shape))
+    if is_linear(model.kernel):
+        weights = normals(model)
+        if weights.ndim == 2 and isinstance(X, sparse.SparseRows):
+            return lax.map(functools.partial(sparse.matvec, X), weights).T + model.intercept[None]
+        return sparse.matvec(X, weights.T) + model.intercept[None]
+    source, coef, tile_class = layout(model)
+    Z = model.support_vectors if source is None else take(model.support_vectors, source)
+    origin = None if isinstance(model.kernel, Precomputed) else origin_of(Z, X)
+    features = blocks.features(model.kernel, Z, origin)
+    tolerance = tolerance_for(coef)
+    return Expansion(
+        model.kernel, features, origin, coef, model.intercept, tolerance, None, tile_class
+    ).scores(X)

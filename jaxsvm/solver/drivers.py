@@ -1,0 +1,188 @@
+"""The two loops that run every algorithm: one in Python, and one in `lax.while_loop`."""
+
+import functools
+import math
+
+import numpy as np
+from jax import lax
+
+from jaxsvm.backend.engine import add_axis, cond, map_members, member, namespace, with_members
+from jaxsvm.backend.placement import OnMesh
+from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.kernels.inner_product import is_linear
+from jaxsvm.solver import batched, decomposition, small
+from jaxsvm.solver.dataset import Dataset
+from jaxsvm.solver.interior import gram, linear, tall
+from jaxsvm.solver.monitor import Pace
+from jaxsvm.solver.plan import Plan
+from jaxsvm.solver.problem import Algorithm, Problem, Progress, Start
+from jaxsvm.solver.qp import QP, feasible_point, net
+from jaxsvm.solver.result import Goal, Solution, better, entry_tolerance
+from jaxsvm.sparse import rmatvec
+from jaxsvm.status import Status
+
+ALGORITHMS: dict[str, Algorithm] = {
+    "small": small,
+    "interior": gram,
+    "batched": batched,
+    "decomposition": decomposition,
+    "linear": linear,
+    "tall": tall,
+}
+
+
+class Solver:
+    """The driver for concrete arrays. It solves QPs on a dataset, and they share what it prepares."""
+
+    def __init__(self, dataset: Dataset, plan: Plan) -> None:
+        self.dataset, self.plan, self.algorithm = dataset, plan, ALGORITHMS[plan.algorithm]
+        self._prepared_for: object = None
+        self._data: Tree = None
+        self._cache: Tree = None
+
+    def solve(self, qp: QP, goal: Goal, start: Start) -> Solution:
+        """Solve a batch, in which each set of rows has the same number of problems."""
+        if self.plan.has_batch_axis:
+            solution = _with_weights(self.dataset, self._run(qp, goal, start))
+        else:
+            solution = map_members(lambda one: self._run(*one), (qp, goal, start))
+        for index in solution.needs_fallback.nonzero()[0] if self.plan.fallback else ():
+            earlier, (own_qp, own_goal) = member(solution, index), member((qp, goal), index)
+            solver = Solver(
+                self.dataset.for_fallback(index, len(qp.total), self.plan), self.plan.fallback
+            )
+            given = own_qp, *_resumed(own_qp, own_goal, earlier)
+            later = member(solver.solve(*add_axis(given)), 0)
+            solution = with_members(solution, index, better(earlier, later))
+        return solution
+
+    def _run(self, qp: QP, goal: Goal, start: Start) -> Solution:
+        place, monitor = self.dataset.place, self.dataset.monitor
+        dataset = self.dataset.allowing(float(entry_tolerance(qp, goal).min()))
+        if dataset.tolerance != self._prepared_for:
+            self._data, self._cache = self.algorithm.prepare(dataset, self.plan)
+            self._prepared_for = dataset.tolerance
+        qp = QP(*map(place.scatter, qp[:4]), qp.total)
+        start = Start(*map(place.scatter, start[:3]), start.warm)
+        problem, stop = Problem(self.plan, self._data, qp, goal), monitor.reason_to_stop()
+        if self.plan.algorithm == "small" and self.plan.padded_rows and not stop:
+            solution = place.run(solve_at_once, problem, start)  # each call would add a tenth
+        else:
+            solution, stop = self._loop(problem, start)
+
+        coef, scores = place.collect(solution.coef), place.collect(solution.scores)
+        solution = place.read(solution._replace(coef=None, scores=None))
+        if stop:
+            code = np.where(solution.info.code == 0, 0.0, float(stop))
+            solution = solution._replace(info=solution.info.replace(code=code))
+        return solution._replace(coef=coef, scores=scores)
+
+    def _loop(self, problem: Problem, start: Start) -> tuple[Solution, Status | None]:
+        """Advance until done, in calls short enough to report progress and to stop."""
+        place, monitor = self.dataset.place, self.dataset.monitor
+        state, progress = place.run(_init, problem, start)
+        progress, pace, stop = place.read(progress), Pace(monitor, self.plan.first_budget), 0
+        try:
+            while not progress.done:
+                budget, stop = place.agree(pace.begin(), monitor.reason_to_stop() or 0)
+                if stop:
+                    break
+                cache, self._cache = self._cache, None
+                given = problem, state, cache, budget
+                state, self._cache, progress = place.run(
+                    _advance, *given, donate=(2,), stage=int(progress.stage)
+                )
+                progress = place.read(progress)
+                pace.end(float(progress.work))
+                monitor.report(float(progress.violation), float(np.min(problem.goal.inner_tol)))
+            self.dataset.spare.cache = self._cache
+        except KeyboardInterrupt:
+            if isinstance(place, OnMesh) and place.mesh.is_multi_process:
+                raise  # the other processes are not stopping, so there is no model to collect
+            monitor.interrupted, stop = True, Status.INTERRUPTED
+        solution = place.run(self.algorithm.finish, problem, state)
+        return solution, Status(int(stop)) if stop else None
+
+
+def _init(problem: Problem, start: Start) -> tuple[Tree, Progress]:
+    algorithm = ALGORITHMS[problem.plan.algorithm]
+    state = algorithm.init(problem, start)
+    return state, algorithm.progress(problem, state)
+
+
+def _advance(
+    problem: Problem, state: Tree, cache: Tree, budget: Scalar, stage: int | None
+) -> tuple[Tree, Tree, Progress]:
+    """The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C."""
+    algorithm = ALGORITHMS[problem.plan.algorithm]
+    state = algorithm.advance(
+        problem, state if cache is None else state._replace(cache=cache), budget, stage
+    )
+    if cache is not None:
+        state, cache = state._replace(cache=None), state.cache
+    return state, cache, algorithm.progress(problem, state)
+
+
+def solve_at_once(problem: Problem, start: Start, cache: Tree = None) -> Solution:
+    """The driver for traced arrays, without the fallback."""
+    state, progress = _init(problem, start)
+
+    def advance(carry: tuple[Tree, Tree, Scalar]) -> tuple[Tree, Tree, Scalar]:
+        state, cache, progress = _advance(problem, *carry[:2], math.inf, None)
+        return state, cache, progress.done
+
+    state = lax.while_loop(lambda carry: ~carry[2], advance, (state, cache, progress.done))[0]
+    return ALGORITHMS[problem.plan.algorithm].finish(problem, state)
+
+
+def solve_traced(
+    dataset: Dataset, plan: Plan, qp: QP, goal: Goal, start: Start, data: Tree = None
+) -> Solution:
+    """Solve one traced problem, with the plan's fallbacks. `data` may have been prepared."""
+    algorithm = ALGORITHMS[plan.algorithm]
+    data, cache = algorithm.prepare(dataset, plan) if data is None else (data, None)
+    if plan.has_batch_axis:
+        own_qp, own_goal, own_start = add_axis((qp, goal, start))
+        solution = solve_at_once(Problem(plan, data, own_qp, own_goal), own_start)
+        solution = member(_with_weights(dataset, solution), 0)
+    else:
+        solution = solve_at_once(Problem(plan, data, qp, goal), start, cache)
+    if (fallback := plan.fallback) is None:
+        return solution
+
+    def fall_back(earlier: Solution) -> Solution:
+        shared = data if (plan.algorithm, fallback.algorithm) == ("small", "interior") else None
+        return better(
+            earlier, solve_traced(dataset, fallback, qp, *_resumed(qp, goal, earlier), shared)
+        )
+
+    return cond(solution.needs_fallback, fall_back, lambda solution: solution, solution)
+
+
+def start_at(
+    qp: QP, guess: Array | None, warm: Scalar, known: tuple[Array, Array] | None = None
+) -> Start:
+    """A feasible start near a guess. With no guess it is 0, which must be feasible."""
+    xp = namespace(qp, guess)
+    coef = xp.zeros(qp.lower.shape) if guess is None else feasible_point(qp, guess)
+    zero = xp.zeros(net(coef).shape)
+    return Start(coef, *(known or (zero, zero)), xp.full(qp.total.shape[:-1], warm))
+
+
+def _resumed(qp: QP, goal: Goal, earlier: Solution) -> tuple[Goal, Start]:
+    """The goal and the start of a fallback, which shares `max_steps` with the earlier attempt."""
+    xp, steps = namespace(earlier), earlier.info.steps
+    guess = xp.where(xp.isfinite(earlier.coef).all(), earlier.coef, 0)
+    return goal._replace(max_steps=goal.max_steps - steps), start_at(qp, guess, steps > 0)
+
+
+def _with_weights(dataset: Dataset, solution: Solution) -> Solution:
+    """Give a batch the weights that the linear algorithm would have, if the kernel is linear."""
+    if not is_linear(dataset.kernel):
+        return solution
+    c = net(solution.coef)
+    if dataset.own is None:
+        return solution._replace(weights=map_members(functools.partial(rmatvec, dataset.X), c))
+    rows = np.repeat(dataset.own, len(c) // len(dataset.own), 0)
+    weights = map_members(lambda one: rmatvec(dataset.X[one[0]], one[1]), (rows, c))
+    return solution._replace(weights=weights)

@@ -1,0 +1,197 @@
+"""The SMO step of `smo.py` in NumPy, where each array operation costs half a microsecond.
+
+One problem keeps its scalars in Python. Many step together, so that each operation serves them all.
+"""
+
+import math
+
+import numpy as np
+
+from jaxsvm.solver.qp import QP
+
+FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
+# Going this far past the optimum of two similar rows saves a tenth of the steps. It costs steps if
+# they are unrelated, or if there are so few variables that exact steps would end the work.
+STRETCH, STRETCH_FROM = 0.5, 65
+_FEW = 6  # problems, which take as long one at a time as in a batch
+_STRIDE = 8  # steps of a batch between two looks at its KKT violations
+
+
+def improve(
+    K: np.ndarray,
+    qp: QP,
+    coef: np.ndarray,
+    neg_gradient: np.ndarray,
+    unit: np.ndarray,
+    tol: np.ndarray,
+    shrink: np.ndarray,
+    max_steps: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`smo.improve`. Each argument after the gradient has one number for each problem."""
+    count, size = len(unit), K.shape[-1]
+    lower, upper, group = (part.reshape(count, size) for part in (qp.lower, qp.upper, qp.group))
+    shape, coef = coef.shape, coef.reshape(count, size).copy()
+    slopes = (neg_gradient.reshape(count, size) / unit[:, None]).astype(K.dtype, copy=False)
+    # For each group, 0 where a variable is in the up set, then in the low set, and otherwise -inf.
+    sets = np.array([coef < upper, coef > lower])[:, None]
+    sets = sets & np.array([group == 0, group != 0]) if qp.n_groups == 2 else sets
+    masks = np.where(sets, K.dtype.type(0), K.dtype.type(-np.inf))
+    violation = _violation(slopes, masks)
+    goal, steps = np.maximum(tol / unit, shrink * violation), np.zeros(count)
+
+    live = np.flatnonzero((violation > goal) & (max_steps > 0))
+    matrix = np.arange(count) // (count // len(K))
+    if len(live) > _FEW:
+        box = lower.ravel(), upper.ravel(), group.ravel().astype(np.intp)
+        live = _step_together(
+            K, matrix, box, coef, slopes, masks, live, unit, goal, steps, max_steps
+        )
+    for k in live:
+        limits = float(unit[k]), float(goal[k]), math.ceil(min(max_steps[k] - steps[k], 2**62))
+        box = lower[k], upper[k]
+        steps[k] += _step_alone(K[matrix[k]], *box, coef[k], slopes[k], masks[:, :, k], *limits)
+    return coef.reshape(shape), steps
+
+
+def _violation(slopes: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    return ((masks[0] + slopes).max(-1) + (masks[1] - slopes).max(-1)).max(0)
+
+
+def _step_alone(
+    K: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    coef: np.ndarray,
+    slopes: np.ndarray,
+    masks: np.ndarray,
+    unit: float,
+    goal: float,
+    max_steps: int,
+) -> int:
+    """Change `coef`, and return the number of steps. Two groups take turns."""
+    ups, lows = masks[0] + slopes, masks[1] - slopes
+    groups = len(ups)
+    turns, (up, low) = list(zip(ups, lows, strict=True)), (ups[0], lows[0])
+    if groups == 1:
+        ups, lows = up, low
+    halves, tiny = K.diagonal() / 2, float(np.finfo(K.dtype).tiny) ** 0.5
+    half, values, floors, ceilings = halves.tolist(), coef.tolist(), lower.tolist(), upper.tolist()
+    stretch, inf = STRETCH * (len(K) >= STRETCH_FROM), math.inf
+    work, scalar = np.empty_like(up), np.empty((), K.dtype)
+    roots: list[tuple[np.ndarray, np.ndarray] | None] = [None] * len(K)
+    add, subtract, multiply, divide = np.add, np.subtract, np.multiply, np.divide
+
+    steps = turn = idle = 0
+    while steps < max_steps and idle < groups:
+        if groups == 2:
+            turn ^= 1
+            up, low = turns[turn]
+        i = up.argmax()
+        scalar[()] = highest = up.item(i)
+        if (known := roots[i]) is None:  # the roots of half of each pair's curvature
+            row = K[i]
+            root = halves - row
+            root += half[i]
+            np.maximum(root, FLAT * abs(half[i]) + tiny, out=root)
+            known = roots[i] = row, np.sqrt(root, root)
+        row, root = known
+        j = divide(add(low, scalar, work), root, work).argmax()
+        slope = highest + low.item(j)
+        if not (slope > goal or (slope > 0 and highest + low.item(low.argmax()) > goal)):
+            idle += 1
+            continue
+
+        curvature = root.item(j) ** 2
+        likeness = 1 - curvature / (abs(half[i] + half[j]) + tiny)
+        length = unit * slope / (2 * curvature)
+        if likeness > 0:
+            length *= 1 + stretch * likeness * likeness
+        old_i, old_j = values[i], values[j]
+        above, below = ceilings[i] - old_i, old_j - floors[j]
+        if length > above:
+            length = above
+        if length > below:
+            length = below
+        scalar[()] = length / unit
+        multiply(subtract(row, K[j], work), scalar, work)
+        subtract(ups, work, ups)
+        add(lows, work, lows)
+        # A variable that reaches its bound must equal it exactly.
+        values[i] = new_i = ceilings[i] if length >= above else old_i + length
+        values[j] = new_j = floors[j] if length >= below else old_j - length
+        if old_i <= floors[i] < new_i:
+            low[i] = -up.item(i)
+        if new_j < ceilings[j] <= old_j:
+            up[j] = -low.item(j)
+        if new_i >= ceilings[i]:
+            up[i] = -inf
+        if new_j <= floors[j]:
+            low[j] = -inf
+        steps, idle = steps + 1, 0
+    coef[:] = values
+    return steps
+
+
+def _step_together(
+    K: np.ndarray,
+    matrix: np.ndarray,
+    box: tuple[np.ndarray, np.ndarray, np.ndarray],
+    coef: np.ndarray,
+    all_slopes: np.ndarray,
+    all_masks: np.ndarray,
+    live: np.ndarray,
+    unit: np.ndarray,
+    goal: np.ndarray,
+    steps: np.ndarray,
+    max_steps: np.ndarray,
+) -> np.ndarray:
+    """Step the `live` problems in place until few remain, and return those."""
+    (lower, upper, group), size, groups = box, K.shape[-1], all_masks.shape[1]
+    table, values = K.reshape(-1, size), coef.reshape(-1)
+    slopes, masks = all_slopes[live], all_masks.take(live, 2)
+    halves = K.diagonal(0, 1, 2)[matrix[live]] / 2
+    floor = float(FLAT * abs(halves).min() + np.finfo(K.dtype).tiny ** 0.5)
+    mask_of, turn = np.array([-np.inf, 0], K.dtype), 0
+
+    while len(live) > _FEW:
+        # Where each problem starts: in the arrays of the live ones, in those of all, and in K.
+        here, there, first_row = np.arange(len(live)) * size, live * size, matrix[live] * size
+        own_unit, work = unit[live], np.empty_like(slopes)
+        stride = math.ceil(min(_STRIDE, (max_steps - steps)[live].min()))
+        for _ in range(stride):
+            turn = (turn + 1) % groups
+            i = np.add(masks[0, turn], slopes, work).argmax(1)
+            highest, row = work.take(here + i), table.take(first_row + i, 0)
+            curvature = halves - row  # half of it
+            curvature += halves.take(here + i)[:, None]
+            np.maximum(curvature, floor, out=curvature)
+            slope = masks[1, turn] - slopes
+            slope += highest[:, None]
+            np.multiply(np.abs(slope, work), slope, work)
+            j = np.divide(work, curvature, work).argmax(1)
+
+            pair = np.array([i, j])
+            place, local = pair + there, pair + here
+            old, floors, ceilings = values.take(place), lower.take(place), upper.take(place)
+            above, below = ceilings[0] - old[0], old[1] - floors[1]
+            length = slope.take(local[1]) / curvature.take(local[1]) * own_unit / 2
+            length = np.fmax(np.minimum(length, np.minimum(above, below)), 0)
+            # A variable that reaches its bound must equal it exactly.
+            old[0] = np.where(length >= above, ceilings[0], old[0] + length)
+            old[1] = np.where(length >= below, floors[1], old[1] - length)
+            values.put(place, old)
+            if groups == 2:
+                local += group.take(place) * slopes.size
+            masks[0].put(local, mask_of.take(old < ceilings))
+            masks[1].put(local, mask_of.take(old > floors))
+            row -= table.take(first_row + j, 0)
+            row *= (length / own_unit).astype(K.dtype)[:, None]
+            slopes -= row
+
+        steps[live] += stride
+        goes_on = (_violation(slopes, masks) > goal[live]) & (steps < max_steps)[live]
+        if not goes_on.all():
+            live, slopes, halves = live[goes_on], slopes[goes_on], halves[goes_on]
+            masks = masks.compress(goes_on, 2)
+    all_slopes[live], all_masks[:, :, live] = slopes, masks
+    return live
