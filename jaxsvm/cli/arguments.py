@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 from jaxsvm import __version__
 from jaxsvm.cli.messages import Exit
@@ -28,6 +28,8 @@ KERNELS = {
     "precomputed": (),
 }
 
+_Number = TypeVar("_Number", int, float)
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -35,10 +37,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The command and its options. A wrong one ends the process with `Exit.USAGE`."""
     parser = _Parser(prog="jaxsvm", description="Support vector machines, from a data file.")
     parser.add_argument("--version", action="version", version=f"jaxsvm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    no_cache = "neither use nor keep compiled code"
+    no_cache = "ignore JAX_COMPILATION_CACHE_DIR, JAX's cache of compiled code"
     parser.add_argument("--no-cache", action="store_true", help=no_cache)
 
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
@@ -138,7 +141,7 @@ def _plot(parser: argparse.ArgumentParser) -> None:
     _reading(parser)
 
 
-def _reading(parser: argparse.ArgumentParser) -> Any:
+def _reading(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("data")
     add = group.add_argument
     add("--header", action=argparse.BooleanOptionalAction, help="(judged from the first row)")
@@ -180,7 +183,7 @@ def _conflict(args: argparse.Namespace) -> str | None:
     return None
 
 
-def _number(text: str, kind: type, valid: Callable[[Any], bool], rule: str) -> Any:
+def _number(text: str, kind: type[_Number], valid: Callable[[_Number], bool], rule: str) -> _Number:
     try:
         if valid(value := kind(text)):
             return value

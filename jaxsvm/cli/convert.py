@@ -9,6 +9,7 @@ from jaxsvm.files.model_file import load, save
 
 
 def run(args: argparse.Namespace) -> None:
+    """Convert a model file to LIBSVM's format, or from it."""
     check_output(args.output, args.model)
     if args.command == "export":
         export_libsvm(load(args.model), args.output, zero_based=args.zero_based)

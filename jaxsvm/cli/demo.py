@@ -6,11 +6,13 @@ import math
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
+import jax
 import numpy as np
 
 import jaxsvm
+from jaxsvm.backend.types import Array
 from jaxsvm.cli.messages import Exit, say
 from jaxsvm.cli.paths import check_folder
 from jaxsvm.cli.pictures import new_axes, write_picture
@@ -21,8 +23,8 @@ from jaxsvm.labels import Labels
 from jaxsvm.model import Model
 from jaxsvm.plots import plot_model
 
-_TOL = 1e-8
-_AGREEMENT = 1e-5
+_TOL = 1e-8  # far below the agreement asked for
+_AGREEMENT = 1e-5  # cvxopt's interior point stops a little short of the bounds
 
 
 class Problem(NamedTuple):
@@ -37,9 +39,21 @@ class Problem(NamedTuple):
     classes: tuple[str, str] = ("-1", "+1")
     features: tuple[str, ...] | None = None
     test: tuple[np.ndarray, np.ndarray] | None = None
+    differentiate: bool = False
+
+
+class Answer(TypedDict):
+    """The reference's solution of a problem. `scores` are those of the training rows."""
+
+    alpha: list[float]
+    intercept: float
+    objective: float
+    scores: list[float]
+    plane: NotRequired[dict[str, list[float]]]
 
 
 def run(args: argparse.Namespace) -> Exit:
+    """Solve each problem both ways, print the solutions and draw them. Returns the exit status."""
     folder = Path(args.output)
     problems = _problems()
     folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +61,10 @@ def run(args: argparse.Namespace) -> Exit:
     agreements = []
     for problem, answer in zip(problems, _solve_by_cvxopt(problems), strict=True):
         model = jaxsvm.fit_svc(problem.kernel, problem.X, problem.y, problem.C, tol=_TOL)
-        agreements.append(_compare(problem, model, answer))
+        agrees = _compare(problem, model, answer)
+        if problem.differentiate:
+            agrees &= _compare_derivative(problem, answer)
+        agreements.append(agrees)
         if model.n_features == 2:
             _draw(problem, model, folder / f"{problem.name}.png")
     print(f"The pictures are in {folder}.")
@@ -90,11 +107,12 @@ def _problems() -> list[Problem]:
             scaled,
             benign[train],
             test=((cancer.data[test] - shift) / scale, benign[test]),
+            differentiate=True,
         ),
     ]
 
 
-def _solve_by_cvxopt(problems: list[Problem]) -> list[dict[str, Any]]:
+def _solve_by_cvxopt(problems: list[Problem]) -> list[Answer]:
     """The reference runs in a process of its own: the two packages never import each other."""
     requests = [
         {
@@ -119,7 +137,7 @@ def _solve_by_cvxopt(problems: list[Problem]) -> list[dict[str, Any]]:
     return json.loads(done.stdout)
 
 
-def _compare(problem: Problem, ours: Any, answer: dict[str, Any]) -> bool:
+def _compare(problem: Problem, ours: Model, answer: Answer) -> bool:
     """Print both solutions, and return whether they agree."""
     theirs = Model.from_dual(
         problem.kernel, problem.X, problem.y * answer["alpha"], answer["intercept"]
@@ -127,7 +145,6 @@ def _compare(problem: Problem, ours: Any, answer: dict[str, Any]) -> bool:
     X, y = problem.test or (problem.X, problem.y)
     both = ours, theirs
     rows = {
-        "": ["jaxsvm", "cvxopt"],
         "dual objective": [f"{v:.7g}" for v in (ours.info.objective, answer["objective"])],
         "intercept": [f"{model.intercept:.6f}" for model in both],
         "support vectors": [str(len(model.dual_coef)) for model in both],
@@ -138,13 +155,37 @@ def _compare(problem: Problem, ours: Any, answer: dict[str, Any]) -> bool:
     if isinstance(problem.kernel, Linear):
         weights = ours.weights, answer["plane"]["weights"] if "plane" in answer else theirs.weights
         rows["weights"] = [" ".join(f"{value:z.5f}" for value in w) for w in weights]
-    gap = np.abs(jaxsvm.decision_function(ours, X) - jaxsvm.decision_function(theirs, X)).max()
-    print(problem.title)
-    for name, (left, right) in rows.items():
-        print(f"  {name:<18}{left:>18}{right:>18}")
-    print(f"  scores differ by at most {gap:.1e}\n", flush=True)
+    error = np.abs(jaxsvm.decision_function(ours, X) - jaxsvm.decision_function(theirs, X)).max()
+    _print_table(problem.title, rows)
+    print(f"  scores differ by at most {error:.1e}\n", flush=True)
     same_objective = math.isclose(ours.info.objective, answer["objective"], rel_tol=_AGREEMENT)
-    return bool(same_objective and gap <= _AGREEMENT)
+    return bool(same_objective and error <= _AGREEMENT)
+
+
+def _compare_derivative(problem: Problem, answer: Answer) -> bool:
+    """Print the dual objective and its derivative in C, and return whether both sides agree."""
+
+    def objective(C: jax.Array) -> Array:
+        return jaxsvm.fit_svc(problem.kernel, problem.X, problem.y, C, tol=_TOL).info.objective
+
+    with jax.enable_x64(True):
+        value, derivative = map(float, jax.jit(jax.value_and_grad(objective))(float(problem.C)))
+    # The optimum equals ½‖w‖² + C Σ hinge loss, so by the envelope theorem this is its derivative.
+    hinge_loss = np.maximum(0, 1 - problem.y * np.array(answer["scores"])).sum()
+    pairs = {
+        "dual objective": (value, answer["objective"]),
+        "derivative in C": (derivative, hinge_loss),
+    }
+    rows = {name: [f"{number:.7g}" for number in pair] for name, pair in pairs.items()}
+    _print_table("The same fit under jax.jit, differentiated by jax.grad", rows)
+    print("  cvxopt's derivative is the sum of its hinge losses\n", flush=True)
+    return all(math.isclose(*pair, rel_tol=_AGREEMENT) for pair in pairs.values())
+
+
+def _print_table(title: str, rows: dict[str, list[str]]) -> None:
+    print(title)
+    for name, (left, right) in {"": ["jaxsvm", "cvxopt"], **rows}.items():
+        print(f"  {name:<18}{left:>18}{right:>18}")
 
 
 def _draw(problem: Problem, model: Model, path: Path) -> None:

@@ -1,21 +1,26 @@
 """A saved model, and a data file lined up with it."""
 
 import argparse
-from typing import Any
 
 import numpy as np
 
 from jaxsvm.cli.messages import say
 from jaxsvm.files.cells import type_of_labels
-from jaxsvm.files.data import Layout, read_data
+from jaxsvm.files.data import read_file
+from jaxsvm.files.dataset import Layout, ReadOptions
 from jaxsvm.files.model_file import load
 from jaxsvm.kernels import Precomputed
 from jaxsvm.labels import Labels
 from jaxsvm.model import Model
 from jaxsvm.sparse import SparseRows
+from jaxsvm.validation import Matrix
+
+# A fit makes a sparse matrix of this size dense anyway, and importing SciPy takes longer than it.
+DENSE_ENTRIES = 1 << 20
 
 
 def load_model(path: str) -> Model:
+    """The model in a file, with labels of the type that a data file would give them."""
     model = load(path)
     if model.info is not None and model.info.status:
         say(f"warning: {path} is from a fit that did not converge")
@@ -27,7 +32,8 @@ def load_model(path: str) -> Model:
     )
 
 
-def read_rows(model: Model, args: argparse.Namespace) -> tuple[Any, np.ndarray | None]:
+def read_rows(model: Model, args: argparse.Namespace) -> tuple[Matrix, np.ndarray | None]:
+    """The rows of `args.data` in the model's columns, and their labels if it has any."""
     layout = model.layout or Layout(  # it was fitted in Python
         model.n_features,
         model.feature_names,
@@ -37,16 +43,16 @@ def read_rows(model: Model, args: argparse.Namespace) -> tuple[Any, np.ndarray |
     precomputed = isinstance(model.kernel, Precomputed)
     # Indices stay as they are, as in svm-predict: to a model without index 0 it is a new feature.
     by_index = args.zero_based is None and layout.index_base == 1
-    X, y, _ = read_data(
-        args.data,
+    options = ReadOptions(
         layout=layout,
         header=args.header,
         decimal=args.decimal,
         delimiter=args.delimiter,
         zero_based="auto" if by_index else args.zero_based,
         precomputed=precomputed,
+        dense_entries=0 if isinstance(model.support_vectors, SparseRows) else DENSE_ENTRIES,
     )
-    is_table = isinstance(X, np.ndarray)
+    (X, y, _), is_table = read_file(args.data, options)
     if is_table and layout.index_base == 1 and args.zero_based is not False and not precomputed:
         _check_first_column(model, X, y is not None, args)
     return X, y

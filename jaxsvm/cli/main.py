@@ -11,9 +11,11 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxsvm.cli import cache
 from jaxsvm.cli.arguments import parse
 from jaxsvm.cli.messages import Exit, say
+
+# More objects than importing JAX makes. None of those is garbage, so a search would be wasted.
+_OBJECTS_PER_COLLECTION = 500_000
 
 
 def main(argv: Sequence[str]) -> int:
@@ -26,13 +28,14 @@ def console() -> NoReturn:
     args = parse(sys.argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # labels go out as they came in
-    cache.configure(enabled=not args.no_cache)
+    if args.no_cache or os.environ.get("JAXSVM_NO_CACHE"):
+        os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # JAX reads it on import
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(200_000)  # importing JAX makes a great many objects, and no garbage
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     status = _run(args)
     if status == Exit.PIPE_CLOSED:  # or Python would complain as it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    gc.freeze()  # nor need they be searched at exit
+    gc.freeze()  # or Python would search all of JAX's objects for garbage at exit
     sys.exit(status)
 
 
@@ -40,7 +43,6 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            warnings.filterwarnings("always", cache.UNREADABLE)
             status = importlib.import_module(f"jaxsvm.cli.{args.module}").run(args)
         sys.stdout.flush()
         return int(status or Exit.OK)
@@ -59,5 +61,4 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    if not cache.discard_unreadable(str(message)):
-        say(f"warning: {message}")
+    say(f"warning: {message}")

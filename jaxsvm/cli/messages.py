@@ -5,6 +5,8 @@ import sys
 
 
 class Exit(enum.IntEnum):
+    """The exit statuses. The last two are a shell's, for SIGINT and SIGPIPE."""
+
     OK = 0
     ERROR = 1
     USAGE = 2

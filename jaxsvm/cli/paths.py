@@ -22,6 +22,7 @@ def check_output(output: str, *inputs: str | None) -> None:
 
 
 def check_folder(folder: Path) -> None:
+    """Raise a ValueError unless a file can be made in the folder."""
     if not folder.is_dir():
         raise ValueError(f"the folder {folder} does not exist")
     try:

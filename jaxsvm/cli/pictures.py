@@ -1,13 +1,16 @@
 """Pictures written to files, with no window and no pyplot."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxsvm.extras import require
 from jaxsvm.files.atomic import FilePath, replacing
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def new_axes(path: FilePath) -> Any:
+
+def new_axes(path: FilePath) -> "Axes":
     """Axes for a picture that can be written to `path`."""
     figure = require("matplotlib.figure", "plot").Figure((6.4, 5), layout="constrained")
     formats = figure.canvas.get_supported_filetypes()
@@ -16,9 +19,10 @@ def new_axes(path: FilePath) -> Any:
     return figure.subplots()
 
 
-def write_picture(ax: Any, path: FilePath) -> None:
+def write_picture(ax: "Axes", path: FilePath) -> None:
+    """Write the figure of `new_axes`, in the format that the path's suffix names."""
     with replacing(path) as file:
-        ax.figure.savefig(file, format=_format(path), dpi=130)
+        ax.figure.savefig(file, format=_format(path), dpi=130)  # type: ignore[union-attr]
 
 
 def _format(path: FilePath) -> str:

@@ -9,6 +9,7 @@ from jaxsvm.plots import plot_model
 
 
 def run(args: argparse.Namespace) -> None:
+    """Draw a saved model, with the points of `args.data` if that is given."""
     check_output(args.output, args.model, args.data)
     ax, model = new_axes(args.output), load_model(args.model)
     X, y = read_rows(model, args) if args.data else (None, None)

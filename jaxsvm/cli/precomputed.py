@@ -16,7 +16,7 @@ from jaxsvm.model import Model
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_PROBE_ROWS = 50
+_PROBE_ROWS = 50  # ordinary features are not symmetric on so many by chance
 
 
 def looks_precomputed(data: Dataset) -> bool:

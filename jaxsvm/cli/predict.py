@@ -4,7 +4,6 @@ import argparse
 import csv
 import io
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +15,13 @@ from jaxsvm.files.atomic import replacing
 from jaxsvm.files.unseen import absorb_unseen
 from jaxsvm.model import CLASSIFIERS, Model
 from jaxsvm.model.scoring import decision_function, predict, predict_proba
+from jaxsvm.validation import Matrix
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Write a prediction for each row of `args.data`, and report the score if it has labels."""
     if args.output:
         check_output(args.output, args.model, args.data)
     model = load_model(args.model)
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
             "they are matched by index, and the rest count as 0 in the training data"
         )
     model, X = absorb_unseen(model, X)
-    predictions = predict(model, X)
+    predictions = np.asarray(predict(model, X))
 
     if args.scores or args.probabilities or args.csv or str(args.output).lower().endswith(".csv"):
         text = _table(model, X, predictions, args)
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         _report_score(model, predictions, y)
 
 
-def _table(model: Model, X: Any, predictions: np.ndarray, args: argparse.Namespace) -> str:
+def _table(model: Model, X: Matrix, predictions: np.ndarray, args: argparse.Namespace) -> str:
     names, columns = ["prediction"], [list(map(_as_text, predictions.tolist()))]
     if args.scores:
         names += [f"score {label}" for label in model.classes] if model.multiclass else ["score"]
@@ -64,7 +65,7 @@ def _table(model: Model, X: Any, predictions: np.ndarray, args: argparse.Namespa
     return table.getvalue()
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: str | float) -> str | float:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 

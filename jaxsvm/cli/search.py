@@ -1,6 +1,7 @@
 """`--cv` and `--tune`."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,27 @@ from jaxsvm.fit.training import prepare
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.model import REGRESSORS
 from jaxsvm.selection import GridScores, grid_search
+from jaxsvm.validation import Matrix
 
-_FOLDS = 5
-_GAMMA_FACTORS = 4.0 ** np.arange(-2, 3)
+_FOLDS = 5  # as in scikit-learn
+_GAMMA_FACTORS = 4.0 ** np.arange(-2, 3)  # of "scale", in the steps of LIBSVM's grid.py
 
 
 def search(
-    args: argparse.Namespace, task: str, kernel: Kernel, X: Any, y: Any, **settings: Any
+    args: argparse.Namespace,
+    task: str,
+    kernel: Kernel,
+    X: Matrix,
+    y: np.ndarray | None,
+    **settings: Any,
 ) -> GridScores:
     """Cross-validate the settings. With `--tune`, C and gamma vary unless they were given."""
     ax = new_axes(args.heat_map) if args.heat_map else None
     Cs = args.Cs if args.tune and args.C is None else [args.C or 1.0]
     gammas = args.gammas
     if args.tune and KERNELS[args.kernel] and args.gamma is None and not gammas:
-        usual: Any = prepare(task, RBF("scale"), X, y, None).kernel
-        gammas = [float(f"{usual.gamma * factor:.2g}") for factor in _GAMMA_FACTORS]
+        usual = vars(prepare(task, RBF("scale"), X, y, None).kernel)["gamma"]
+        gammas = [float(f"{usual * factor:.2g}") for factor in _GAMMA_FACTORS]
     kernels = [kernel.replace(gamma=gamma) for gamma in gammas] if gammas else [kernel]
     shared = {name: value for name, value in settings.items() if name not in ("C", "probability")}
     folds = args.cv or _FOLDS
@@ -47,6 +54,6 @@ def search(
     return grid
 
 
-def _note_edge(name: str, best: Any, tried: Any) -> None:
+def _note_edge(name: str, best: float | None, tried: Sequence[float]) -> None:
     if len(tried) > 2 and best in (tried[0], tried[-1]):
         say(f"note: the best {name} is at the edge of those tried; --{name}s can go further")

@@ -3,17 +3,19 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.model import REGRESSORS, Model
+from jaxsvm.validation import Matrix
 
-_MOST_TERMS, _MOST_EQUATIONS = 200, 50
+_MOST_TERMS, _MOST_EQUATIONS = 200, 50  # more is past reading, and is in the model file
 
 
-def describe_score(task: str, predictions: np.ndarray, y: np.ndarray | None) -> str:
+def describe_score(task: str, predictions: Array, y: np.ndarray | None) -> str:
+    """Accuracy, R² or the share of outliers, whichever suits the task and the labels."""
     rows = len(predictions)
     if task in REGRESSORS and y is not None:
         error, spread = np.mean((predictions - y) ** 2), np.var(y)
@@ -27,12 +29,13 @@ def describe_score(task: str, predictions: np.ndarray, y: np.ndarray | None) -> 
 
 
 def describe_kernel(kernel: Kernel) -> str:
+    """A kernel of scalar parameters, with six digits of each."""
     shown = [field.name for field in dataclasses.fields(kernel) if field.repr]  # type: ignore[arg-type]
     values = ", ".join(f"{name}={getattr(kernel, name):.6g}" for name in shown)
     return f"{type(kernel).__name__}({values})"
 
 
-def equations(model: Model, X: Any) -> Iterator[str]:
+def equations(model: Model, X: Matrix) -> Iterator[str]:
     """Each hyperplane of a linear model, in the units of its training rows, X."""
     weights = np.atleast_2d(model.weights if model.scale is None else model.weights / model.scale)
     intercepts = np.atleast_1d(model.intercept)
@@ -59,7 +62,7 @@ def _meanings(model: Model) -> Iterator[tuple[str, str]]:
             yield "", f" = 0, positive for {label}"
 
 
-def _affine(model: Model, w: np.ndarray, b: float, X: Any) -> str:
+def _affine(model: Model, w: np.ndarray, b: float, X: Matrix) -> str:
     # Terms that cancel, as with timestamps, need more digits for their sum to keep six.
     cancellation = (abs(X) @ abs(w)).max() / (np.abs(X @ w + b).max() or 1)
     digits = int(min(6 + np.log10(max(cancellation, 1)), 17))

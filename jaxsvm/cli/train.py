@@ -11,30 +11,33 @@ import numpy as np
 import jaxsvm
 from jaxsvm import kernels
 from jaxsvm.cli.arguments import KERNELS, TASKS
+from jaxsvm.cli.inputs import DENSE_ENTRIES
 from jaxsvm.cli.messages import Exit, say, show
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.precomputed import looks_precomputed, renumber, without_serials
 from jaxsvm.cli.scaling import range_ratio, scale_rows
-from jaxsvm.cli.search import search
 from jaxsvm.cli.summary import describe_kernel, describe_score, equations
 from jaxsvm.files.cells import has_trailing_zero, looks_numeric, parse_labels, type_of_labels
-from jaxsvm.files.data import Dataset, read_data
+from jaxsvm.files.data import read_file
+from jaxsvm.files.dataset import Dataset, ReadOptions
 from jaxsvm.fit import FORMULATIONS, train
 from jaxsvm.model import Model
 from jaxsvm.status import FitInterrupted, Status
+from jaxsvm.validation import Matrix
 
-_WIDELY_DIFFERENT = 50
-_MANY_CLASSES = 50
-_LISTED_CLASSES = 10
+_WIDELY_DIFFERENT = 50  # a feature so much narrower adds under 0.1% to a squared distance
+_MANY_CLASSES = 50  # more distinct whole numbers than this are more likely a quantity
+_LISTED_CLASSES = 10  # about a line's worth
 _CLASSIFYING = (None, "svc", "nu-svc")
 
 
 def run(args: argparse.Namespace) -> Exit:
+    """Fit a model to `args.data`, save it and report on it. Returns the exit status."""
     began = time.monotonic()
     check_output(args.output, args.data)
     if args.heat_map:
         check_output(args.heat_map, args.data)
-    data = _read(args)
+    data, is_table = _read(args)
     args.kernel = args.kernel or ("precomputed" if looks_precomputed(data) else "rbf")
     X, shift, scale, columns = data.X, None, None, None
     if args.kernel == "precomputed":
@@ -43,8 +46,8 @@ def run(args: argparse.Namespace) -> Exit:
         data, columns = without_serials(data, args.data)
         X = data.X[:, columns]
     elif args.scale:
-        X, shift, scale = scale_rows(data.X)
-    elif (ratio := range_ratio(X)) > _WIDELY_DIFFERENT:
+        X, shift, scale = scale_rows(data.X, is_table)
+    elif (ratio := range_ratio(X, is_table)) > _WIDELY_DIFFERENT:
         say(f"note: the features' ranges differ by a factor of {ratio:,.0f}; consider --scale")
     _show_data(data, args)
 
@@ -59,6 +62,8 @@ def run(args: argparse.Namespace) -> Exit:
 
     search_was_cut = False
     if args.tune or args.cv:
+        from jaxsvm.cli.search import search  # a plain fit is spared its imports
+
         grid = search(args, task, kernel, X, data.y, time_limit=time_left(), **settings)
         kernel, search_was_cut = grid.best_kernel, time_left() == 0
         settings |= {"C": grid.best_C} if task != "nu_svc" else {}
@@ -84,10 +89,9 @@ def run(args: argparse.Namespace) -> Exit:
     return Exit.INTERRUPTED if ending == Status.INTERRUPTED else Exit.NOT_CONVERGED
 
 
-def _read(args: argparse.Namespace) -> Dataset:
-    return read_data(
-        args.data,
-        args.label,
+def _read(args: argparse.Namespace) -> tuple[Dataset, bool]:
+    options = ReadOptions(
+        label=args.label,
         labelled=args.task != "one-class" or args.label is not None,
         label_type="number" if args.task in ("svr", "nu-svr") else args.label_type,
         header=args.header,
@@ -95,7 +99,9 @@ def _read(args: argparse.Namespace) -> Dataset:
         delimiter=args.delimiter,
         zero_based=args.zero_based,
         classes=args.task in _CLASSIFYING,
+        dense_entries=DENSE_ENTRIES,
     )
+    return read_file(args.data, options)
 
 
 def _show_data(data: Dataset, args: argparse.Namespace) -> None:
@@ -147,7 +153,7 @@ def _settings(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
     return settings
 
 
-def _class_weight(items: list[str], data: Dataset) -> dict[Any, float] | str:
+def _class_weight(items: list[str], data: Dataset) -> dict[str | float, float] | str:
     if items == ["balanced"]:
         return "balanced"
     weights = {}
@@ -170,18 +176,22 @@ def _earlier_model(path: str, task: str, data: Dataset) -> Model:
     return model
 
 
-def _fit(task: str, *given: Any, **settings: Any) -> tuple[Model, Status]:
+def _fit(
+    task: str, kernel: kernels.Kernel, X: Matrix, y: np.ndarray | None, **settings: Any
+) -> tuple[Model, Status]:
     """The model, finished or not, and why the fit ended."""
     parameters = {name: settings.pop(name) for name in ("C", "nu", "epsilon") if name in settings}
     try:
-        model, shortfalls = train(FORMULATIONS[task].replace(**parameters), *given, **settings)
+        model, shortfalls = train(
+            FORMULATIONS[task].replace(**parameters), kernel, X, y, **settings
+        )
     except FitInterrupted as interruption:
         return interruption.model, Status.INTERRUPTED
     # The inner fits of --probability can fail when the model's own did not.
     return model, shortfalls[0].status if shortfalls else Status.CONVERGED
 
 
-def _report(model: Any, data: Dataset, settings: dict[str, Any], ending: Status) -> None:
+def _report(model: Model, data: Dataset, settings: dict[str, Any], ending: Status) -> None:
     chosen = (
         f", {name}={settings[name]:.6g}" for name in ("C", "nu", "epsilon") if name in settings
     )

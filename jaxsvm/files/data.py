@@ -1,5 +1,6 @@
 """Read a data file: a delimited table or LIBSVM's format, gzipped or not."""
 
+import dataclasses
 import gzip
 import os
 import unicodedata
@@ -42,18 +43,11 @@ def read_data(
             refuses: an index 0 that the layout lacks becomes a feature past its last.
         precomputed: True if a LIBSVM file has kernel values, after a `0:serial` that is left out.
         classes: True if the labels are classes, so that a table's `3.10` stays text, not 3.1.
+
+    Returns:
+        A `Dataset`: X, y and their `Layout`. X is a NumPy array for a table, and a SciPy CSR array
+        for LIBSVM data.
     """
-    if label is not None and (layout or not labelled):
-        raise ValueError("label cannot be given together with layout or labelled=False")
-    if label_type not in (None, "number", "text"):
-        raise ValueError(f"label_type must be 'number' or 'text', not {label_type!r}")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise ValueError(f"delimiter must be one character between cells, not {delimiter!r}")
-    if isinstance(label, str):
-        label = unicodedata.normalize("NFC", label)
-    label_type = label_type or (layout.label_type if layout else None)
     options = ReadOptions(
         label=label,
         layout=layout,
@@ -66,10 +60,21 @@ def read_data(
         precomputed=precomputed,
         classes=classes,
     )
+    return read_file(path, options)[0]
+
+
+def read_file(path: str | os.PathLike[str], options: ReadOptions) -> tuple[Dataset, bool]:
+    """What `read_data` returns, and whether the file is a table."""
+    label, layout = options.label, options.layout
+    options = dataclasses.replace(
+        options,
+        label=unicodedata.normalize("NFC", label) if isinstance(label, str) else label,
+        label_type=options.label_type or (layout.label_type if layout else None),
+    )
     try:
         lines = _read_lines(os.fspath(path))
-        read = read_libsvm if delimiter is None and is_libsvm(lines) else read_table
-        return read(lines, options)
+        is_table = options.delimiter is not None or not is_libsvm(lines)
+        return (read_table if is_table else read_libsvm)(lines, options), is_table
     except DataError as error:
         raise DataError(f"{os.fspath(path)}: {error}") from None
 

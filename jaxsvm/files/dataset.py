@@ -38,6 +38,8 @@ class Layout:
 
 
 class Dataset(NamedTuple):
+    """The rows X, their labels y if the file has any, and the layout of its columns."""
+
     X: np.ndarray | csr_array
     y: np.ndarray | None
     layout: Layout
@@ -45,7 +47,10 @@ class Dataset(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The arguments of `read_data`, which describes them."""
+    """The arguments of `read_data`, which describes them.
+
+    LIBSVM data of at most `dense_entries` rows × features becomes a NumPy array, without SciPy.
+    """
 
     label: str | int | None = None
     layout: Layout | None = None
@@ -57,7 +62,16 @@ class ReadOptions:
     zero_based: ZeroBased = None
     precomputed: bool = False
     classes: bool = False
+    dense_entries: int = 0
 
     def __post_init__(self) -> None:
+        if self.label is not None and (self.layout or not self.labelled):
+            raise ValueError("label cannot be given together with layout or labelled=False")
+        if self.label_type not in (None, "number", "text"):
+            raise ValueError(f"label_type must be 'number' or 'text', not {self.label_type!r}")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
+        if (mark := self.delimiter) is not None and (len(mark) != 1 or mark in '"\r\n'):
+            raise ValueError(f"delimiter must be one character between cells, not {mark!r}")
         if self.zero_based not in (None, True, False, "auto"):
             raise ValueError(f"zero_based must be True, False or 'auto', not {self.zero_based!r}")

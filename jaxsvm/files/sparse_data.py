@@ -1,8 +1,9 @@
-"""Read data in LIBSVM's format, `label index:value index:value ...`, into a sparse matrix."""
+"""Read data in LIBSVM's format, `label index:value index:value ...`."""
 
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from jaxsvm.files.cells import parse_labels, type_of_labels
 from jaxsvm.files.dataset import DataError, Dataset, Layout, ReadOptions
 from jaxsvm.files.records import SAMPLE_ROWS
 
-MAX_FEATURE_INDEX = 100_000_000
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+MAX_FEATURE_INDEX = 100_000_000  # a number for each feature then takes 800 MB
 
 _LABELS = r"(?:\d+,\s+)*\S*[^\s,;|]\s+"
 _STARTS_WITH_PAIR = re.compile(rf"({_LABELS})?(qid|-?\d+):[^\s,;:]*(\s|$)")
@@ -19,6 +23,7 @@ _SERIAL = re.compile(r"(?:^|\s)0:\S+")
 
 def is_libsvm(lines: list[str]) -> bool:
     # A row of zeros is a bare label, which says nothing about the format.
+    """Whether most of a file's first rows have `index:value` pairs."""
     telling = (text for _, text in _rows(lines) if re.search(r"[\s:,;|]", text))
     votes = [_has_pairs(text) for text in islice(telling, SAMPLE_ROWS)]
     return any(votes) and 2 * sum(votes) >= len(votes)
@@ -30,8 +35,7 @@ def _has_pairs(text: str) -> bool:
 
 
 def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
-    from scipy.sparse import csr_array  # slow to import, and tables have no need of it
-
+    """The data in the lines of a LIBSVM file. X is sparse, unless `options` allow a dense one."""
     if options.label is not None:
         raise DataError("a LIBSVM file has its label first, so no label column can be chosen")
     line_numbers, labels, bodies = [], [], []
@@ -77,8 +81,8 @@ def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
     width = max(int(columns.max(initial=0)) + 1, layout.width if layout else 0)
     if (columns < 0).any():  # index 0 is a feature that the training file lacked, so it goes last
         columns[columns < 0], width = width, width + 1
-    X = csr_array((values, (row_of_pair.astype(np.int32), columns)), shape=(len(bodies), width))
-    if X.nnz < len(values):  # the constructor has added up repeated entries
+    X, distinct = _matrix(values, row_of_pair, columns, (len(bodies), width), options.dense_entries)
+    if distinct < len(values):
         repeated = np.ones(len(values), dtype=bool)
         repeated[np.unique(row_of_pair * width + columns, return_index=True)[1]] = False
         refuse(repeated, "the index appears twice")
@@ -96,6 +100,25 @@ def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
         width, label_position=position, label_type=type_of_labels(y), index_base=base
     )
     return Dataset(X, y, layout or own_layout)
+
+
+def _matrix(
+    values: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    shape: tuple[int, int],
+    dense_entries: int,
+) -> "tuple[np.ndarray | csr_array, int]":
+    """The matrix with these entries, and the number of distinct places that they fill."""
+    if 0 < shape[0] * shape[1] <= dense_entries:
+        dense, filled = np.zeros(shape), np.zeros(shape, bool)
+        dense[rows, columns] += values  # as in SciPy, where -0 becomes 0
+        filled[rows, columns] = True
+        return dense, int(filled.sum())
+    from scipy.sparse import csr_array  # slow to import
+
+    sparse = csr_array((values, (rows.astype(np.int32), columns)), shape=shape)
+    return sparse, sparse.nnz
 
 
 def _index_base(indices: np.ndarray, options: ReadOptions) -> int:

@@ -247,6 +247,28 @@ def test_a_precomputed_table(cli):
     np.testing.assert_allclose(scores(cli("predict m gram.csv --scores")), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("options", ["", "--scale", "--kernel linear", "--cv 3"])
+def test_libsvm_data_gives_the_same_model_read_dense_or_sparse(cli, monkeypatch, options):
+    write_libsvm("data", np.where(abs(X) > 0.5, X, 0) * [1, 10, 1000], y)
+
+    def train_and_score():
+        notes = cli(f"train data -o m {options}").err
+        scores = np.loadtxt(cli("predict m data --scores").out.splitlines()[1:], delimiter=",")
+        return (notes, Path("m").read_bytes()), scores
+
+    dense, dense_scores = train_and_score()
+    monkeypatch.setattr("jaxsvm.cli.train.DENSE_ENTRIES", 0)
+    monkeypatch.setattr("jaxsvm.cli.inputs.DENSE_ENTRIES", 0)
+    sparse, sparse_scores = train_and_score()
+    assert dense == sparse
+    np.testing.assert_allclose(dense_scores, sparse_scores, atol=1e-9)
+
+
+def test_a_repeated_index_is_refused(cli):
+    Path("data").write_text("1 1:2 2:1\n-1 2:0 2:3\n")
+    assert "line 2, index 2: the index appears twice" in cli("train data -o m", 1).err
+
+
 def test_scaling_keeps_sparse_data_sparse(cli):
     write_libsvm("train", X * [1, 0, 50], y)
     cli("train train -o m --scale")
@@ -352,6 +374,8 @@ def test_the_demo_agrees_with_cvxopt_and_draws(cli):
     out = cli("demo -o pictures").out
     for value in ("1.652893", "907.708", "0.1045172", "0.9791271", "164/169"):
         assert re.search(rf" {value} +{value}\n", out)
+    ours, theirs = re.search(r"derivative in C +(\S+) +(\S+)\n", out).groups()
+    assert float(ours) == pytest.approx(float(theirs), rel=1e-5) and float(ours) > 1
     assert [path.read_bytes()[:4] for path in Path("pictures").iterdir()] == [PNG] * 4
 
 

@@ -1,29 +1,28 @@
-"""What only a process of its own can show: imports, the compilation cache and pipes."""
+"""What only a process of its own can show: imports, compiling and pipes."""
 
 import os
-import stat
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from sklearn.datasets import dump_svmlight_file
 
 import jaxsvm
-from jaxsvm.cli import cache
-from jaxsvm.kernels import Linear, Matern32
+from jaxsvm.kernels import Linear
 from jaxsvm.labels import Labels
 from tests.problems import clouds
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The cache folder of a user whose home is empty."""
+    """An empty folder, which is both the working one and the user's home."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("JAX")}
     own = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     path = {"PYTHONPATH": str(Path(jaxsvm.__file__).parents[1])}
     monkeypatch.setattr(os, "environ", kept | own | path)
     monkeypatch.chdir(tmp_path)
-    return tmp_path / "cache" / "jaxsvm"
+    return tmp_path
 
 
 def start(line, stdout=subprocess.PIPE, **variables):
@@ -44,32 +43,45 @@ def test_help_imports_neither_jax_nor_numpy(folder):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "--hard-margin" in done.stdout
     assert "argparse" in imported and not {"jax", "numpy"} & imported
-    assert not folder.exists()
 
 
-def test_the_second_run_compiles_nothing(folder):
-    save_model_and_data(Matern32(1.0))  # one row of an RBF model would compile nothing anyway
-    uncached = start("predict m data.csv --no-cache")
-    assert uncached.returncode == 0 and not folder.exists()
-    first, second = (
-        start("predict m data.csv", JAX_LOG_COMPILES="1", JAX_EXPLAIN_CACHE_MISSES="1")
-        for _ in range(2)
-    )
-    assert "COMPILATION CACHE MISS" in first.stderr and "cache hit" not in first.stderr
-    assert "cache hit" in second.stderr and "COMPILATION CACHE MISS" not in second.stderr
-    assert uncached.stdout == first.stdout == second.stdout
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+# JAX refuses the last setting once its backend has started, as it must to compile anything.
+WATCHED = """
+import sys
+from jaxsvm.cli.main import main
+assert main(sys.argv[1:]) == 0
+print(*sys.modules, file=open("modules", "w"), flush=True)
+sys.modules["jax"].config.update("jax_num_cpu_devices", 2)
+"""
 
 
-def test_damaged_entries_are_replaced(folder):
-    save_model_and_data(Matern32(1.0))
-    first = start("predict m data.csv")
-    entries = sorted(folder.glob("*-cache"))
-    for path in entries:
-        path.write_bytes(path.read_bytes()[:100])
-    healing = start("predict m data.csv", PYTHONWARNINGS="ignore")
-    assert entries and (healing.stdout, healing.stderr) == (first.stdout, "")
-    assert all(path.stat().st_size > 100 for path in entries)
+def test_a_small_libsvm_file_needs_no_scipy_and_compiles_nothing(folder):
+    X, y = clouds()
+    dump_svmlight_file(X, y, "data", zero_based=False)
+    for line in ("train data -o m", "predict m data"):
+        command = [sys.executable, "-c", WATCHED, *line.split()]
+        done = subprocess.run(command, env=os.environ, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        imported = set(Path("modules").read_text().split())
+        assert "jax" in imported and not {"scipy", "tqdm", "jaxsvm.selection"} & imported
+    assert sorted(path.name for path in folder.iterdir()) == ["data", "m", "modules"]
+
+
+SHOW_SETTING = """
+import atexit, sys
+from jaxsvm.cli.main import console
+atexit.register(lambda: print(sys.modules["jax"].config.jax_enable_compilation_cache))
+console()
+"""
+
+
+@pytest.mark.parametrize(("options", "enabled"), [([], "True"), (["--no-cache"], "False")])
+def test_no_cache_turns_off_the_cache_of_jax(folder, options, enabled):
+    save_model_and_data(Linear())
+    command = [sys.executable, "-c", SHOW_SETTING, "predict", "m", "data.csv", *options]
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": "programs"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-1] == enabled
 
 
 def test_labels_are_printed_in_utf_8_whatever_the_locale(folder):
@@ -88,21 +100,3 @@ def test_a_closed_pipe_ends_quietly(folder):
     done = start("predict m data.csv", stdout=writer)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, "")
-
-
-def test_a_folder_that_others_can_write_to_is_not_used(folder, capsys):
-    folder.mkdir(parents=True)
-    folder.chmod(0o777)
-    cache.configure(enabled=True)
-    assert "JAX_COMPILATION_CACHE_DIR" not in os.environ
-    assert "other users can write" in capsys.readouterr().err
-
-
-def test_the_oldest_programs_make_room(folder, monkeypatch):
-    folder.mkdir(0o700, parents=True)
-    for age, name in enumerate(["new-cache", "old-cache", "notes"]):
-        (folder / name).write_bytes(b"x" * 10)
-        os.utime(folder / name, (0, 100 - age))
-    monkeypatch.setattr(cache, "MAX_BYTES", 15)
-    cache.configure(enabled=True)
-    assert sorted(path.name for path in folder.iterdir()) == ["new-cache", "notes"]
