@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsvm.backend.engine import namespace
-from jaxsvm.backend.pytree import PyTree
+from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.pytree import PyTree, brief
+from jaxsvm.backend.types import Array
 
 
 class Status(enum.IntEnum):
@@ -26,6 +27,7 @@ class Status(enum.IntEnum):
 
     @property
     def message(self) -> str:
+        """What happened, and what to do about it."""
         return _MESSAGES[self]
 
 
@@ -70,23 +72,29 @@ _MESSAGES = {
 class FitInfo(PyTree):
     """Diagnostics of a fit, with one entry for each binary problem if there are several.
 
-    `objective` is the dual objective, which is maximised, and is differentiable. `kkt_violation` is
-    the gap that `tol` limits. Every field is a float, so that `jax.grad` accepts a whole model.
+    Every field is a float, so that `jax.grad` accepts a whole model.
+
+    Attributes:
+        code: The value of the `Status`.
+        steps: The count that `iterations` gives as an integer.
+        objective: The dual objective, which is maximised. It is differentiable.
+        kkt_violation: That of the most violating pair, which `tol` limits.
+        duality_gap: The primal objective less the dual one.
     """
 
-    code: Any
-    steps: Any
-    objective: Any
-    kkt_violation: Any
-    duality_gap: Any
+    code: Array
+    steps: Array
+    objective: Array
+    kkt_violation: Array
+    duality_gap: Array
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Array:
         """Whether the KKT violation is certain to be at most 2 * tol."""
         return self.code == Status.CONVERGED.value
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Array:
         """SMO steps, plus interior-point iterations."""
         return namespace(self.steps).asarray(self.steps).astype(int)[()]
 
@@ -96,6 +104,31 @@ class FitInfo(PyTree):
         failures = [code for code in np.ravel(self.code) if code]
         return Status(int(failures[0])) if failures else Status.CONVERGED
 
+    def __repr__(self) -> str:
+        if not is_concrete(self):
+            fields = ", ".join(f"{name}={brief(value)}" for name, value in vars(self).items())
+            return f"FitInfo({fields})"
+        if np.ndim(self.code):
+            solved = np.count_nonzero(self.converged)
+            detail = f"{solved} of {np.size(self.code)} problems converged"
+        else:
+            detail = f"objective={self.objective:.6g}"
+        return (
+            f"FitInfo({self.status.name}, {detail}, iterations={np.sum(self.steps):.0f}, "
+            f"kkt_violation={np.max(self.kkt_violation):.2g})"
+        )
+
+
+def is_concrete(info: object) -> bool:
+    """Whether this is a `FitInfo` of numbers, not of tracers or what `jax.tree.map` put there."""
+    if not isinstance(info, FitInfo) or is_traced(info):
+        return False
+    for value in vars(info).values():
+        is_numeric = isinstance(value, Array | np.generic | float)
+        if not is_numeric or np.asarray(value).dtype.kind != "f":
+            return False
+    return np.size(info.code) > 0 and bool(np.isin(info.code, list(Status)).all())
+
 
 class ConvergenceWarning(UserWarning):
     """A fit returned a model that is not optimal to within `tol`."""
@@ -104,6 +137,6 @@ class ConvergenceWarning(UserWarning):
 class FitInterrupted(KeyboardInterrupt):
     """Ctrl-C during a fit. `model` holds the work so far, to pass as `warm_start`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any) -> None:  # a `Model`, which is defined in a later layer
         super().__init__("The fit was interrupted; this exception's .model holds its work.")
         self.model = model

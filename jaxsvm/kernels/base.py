@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -18,11 +18,15 @@ Parameter: TypeAlias = Scalar | Sequence[float] | str
 
 _Kernel = TypeVar("_Kernel", bound="Kernel")
 _BUILT_IN: set[type] = set()
+_SHOWN_LEAVES = 4  # more would not fit on a line
 
 
 @dataclass_transform(frozen_default=True)
 class Kernel(PyTree):
-    """A function of two points. Kernels add, multiply, and scale by a number."""
+    """A function of two points. Kernels add, multiply, and scale by a number.
+
+    A subclass declares its parameters as annotated fields, and defines `__call__(x, z)` in JAX.
+    """
 
     __array_ufunc__ = None  # so that `numpy_scalar * kernel` reaches `__rmul__`
 
@@ -57,7 +61,7 @@ class Kernel(PyTree):
 
     def __repr__(self) -> str:
         fields = (field.name for field in dataclasses.fields(self) if field.repr)  # type: ignore[arg-type]
-        shown = ", ".join(f"{name}={brief(getattr(self, name))}" for name in fields)
+        shown = ", ".join(f"{name}={_shown(getattr(self, name))}" for name in fields)
         return f"{type(self).__name__}({shown})"
 
     def __add__(self, other: "Kernel") -> "Kernel":
@@ -69,11 +73,21 @@ class Kernel(PyTree):
     __rmul__ = __mul__
 
 
+def _shown(value: object) -> str:
+    """`brief`, inside the containers of a `Custom` kernel's parameters too."""
+    leaves = jax.tree.leaves(value)
+    if isinstance(value, Kernel) or not leaves or leaves[0] is value:
+        return brief(value)
+    if type(value) is dict and len(leaves) <= _SHOWN_LEAVES:
+        return "{" + ", ".join(f"{key!r}: {_shown(item)}" for key, item in value.items()) + "}"
+    return f"<{type(value).__name__} of {len(leaves)}>"
+
+
 def _accepting_matrices(definition: Callable[..., Array]) -> Callable[..., Array]:
     """Extend a function of two points to rows of points, on either side."""
 
     @functools.wraps(definition)
-    def call(kernel: Kernel, x: Point, z: Point, *args: Any, **keywords: Any) -> Array:
+    def call(kernel: Kernel, x: Point, z: Point, *args: object, **keywords: object) -> Array:
         x, z = (as_number(rows) for rows in (x, z))
         if np.ndim(x) < 2 and np.ndim(z) < 2:
             return definition(kernel, x, z, *args, **keywords)
@@ -119,6 +133,7 @@ def own_parameters(kernel: Kernel) -> list[tuple[str, Parameter]]:
 
 
 def require_number(name: str, value: Parameter) -> None:
+    """Refuse a parameter that is still the name of a rule, such as "scale"."""
     if isinstance(value, str):
         raise ValueError(
             f"{name}={value!r} is not a number. Only a fit can work out gamma='scale' or 'auto'; "
@@ -126,20 +141,24 @@ def require_number(name: str, value: Parameter) -> None:
         )
 
 
-def parameter(default: Parameter) -> Any:
+def parameter(default: Parameter) -> Any:  # as for `dataclasses.field`, it suits any annotation
     """A field that is checked, and that `Kernel.parameters` lists."""
     return dataclasses.field(default=default, metadata={"check": True})
 
 
 def as_number(value: Parameter | Point) -> Array:
-    return namespace(value).array(value, float) if isinstance(value, list | tuple) else value
+    """A list or tuple as an array. Arrays and scalars pass as they are."""
+    if isinstance(value, list | tuple):
+        return namespace(value).array(value, float)
+    return cast(Array, value)
 
 
-def not_negative(name: str, value: Parameter) -> Scalar:
+def not_negative(name: str, value: Parameter) -> Array:
     """The value. A negative one is an error or, where a transform allows no error, NaN."""
     require_number(name, value)
     if is_traced(value):
-        return value * jax.numpy.where(value < 0, np.nan, 1)
+        traced = cast(jax.Array, value)
+        return traced * jax.numpy.where(traced < 0, np.nan, 1)
     if (np.asarray(value) < 0).any():
         raise ValueError(f"{name} must not be negative, but is {value}.")
     return np.asarray(value).tolist() if np.ndim(value) == 0 else np.asarray(value)
@@ -147,7 +166,10 @@ def not_negative(name: str, value: Parameter) -> Scalar:
 
 def coordinates(x: Point, z: Point) -> tuple[Array, Array]:
     """Two points as floats. Concrete ones are NumPy's float64, whatever JAX's precision."""
-    x, z = (point * 1.0 if is_traced(point) else np.asarray(point, float) for point in (x, z))
+    x, z = (
+        cast(Array, point) * 1.0 if is_traced(point) else np.asarray(point, float)
+        for point in (x, z)
+    )
     if np.size(x) != np.size(z):
         raise ValueError(f"x has {np.size(x)} features, but z has {np.size(z)}.")
     return x, z
@@ -155,7 +177,12 @@ def coordinates(x: Point, z: Point) -> tuple[Array, Array]:
 
 @built_in
 class Sum(Kernel):
-    """left + right."""
+    """k(x, z) = left(x, z) + right(x, z), which `left + right` makes.
+
+    Args:
+        left: One kernel.
+        right: The other.
+    """
 
     left: Kernel
     right: Kernel
@@ -166,7 +193,12 @@ class Sum(Kernel):
 
 @built_in
 class Product(Kernel):
-    """left * right."""
+    """k(x, z) = left(x, z) * right(x, z), which `left * right` makes.
+
+    Args:
+        left: One kernel.
+        right: The other.
+    """
 
     left: Kernel
     right: Kernel
@@ -177,7 +209,12 @@ class Product(Kernel):
 
 @built_in
 class Scaled(Kernel):
-    """scale * kernel."""
+    """k(x, z) = scale * kernel(x, z), which `scale * kernel` makes.
+
+    Args:
+        kernel: The kernel to scale.
+        scale: A number that is not negative.
+    """
 
     kernel: Kernel
     scale: Parameter = parameter(1.0)
@@ -187,7 +224,12 @@ class Scaled(Kernel):
 
 
 class Custom(Kernel):
-    """Your own JAX function: `function(x, z)`, or `function(x, z, params)` for a pytree params."""
+    """k(x, z) = function(x, z), or function(x, z, params) if there are params.
+
+    Args:
+        function: Your own JAX function of two points, which returns a number.
+        params: A pytree of its parameters, which `grad` and `tune` can reach.
+    """
 
     function: Callable[..., Array] = static()
     params: Tree = None

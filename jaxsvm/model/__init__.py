@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,27 @@ from jax import lax
 
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.failures import shield, spoil
-from jaxsvm.backend.pytree import PyTree, static
-from jaxsvm.backend.types import Array
+from jaxsvm.backend.pytree import PyTree, brief, static
+from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.split_rows import SplitRows
 from jaxsvm.labels import Labels
 from jaxsvm.model.voting import sum_sides
-from jaxsvm.sparse import SparseRows, rmatvec
-from jaxsvm.status import FitInfo
-from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.sparse import Rows, SparseRows, rmatvec
+from jaxsvm.status import FitInfo, is_concrete
+from jaxsvm.validation import Checks, Matrix, Table, Vector, as_rows, is_scipy
 
 CLASSIFIERS = ("svc", "nu_svc")
 REGRESSORS = ("svr", "nu_svr")
 TASKS = (*CLASSIFIERS, *REGRESSORS, "one_class")
+
+# None, for a part that only some kinds of model lack. As in typeshed, type checkers then allow
+# `model.info.converged` without a test for None.
+MaybeNone: TypeAlias = Any
+# A sum can be wrong by this many rounding errors of its terms' magnitudes, with room to spare.
+_ROUNDING_ERRORS = 64
 
 
 class Model(PyTree):
@@ -40,29 +46,42 @@ class Model(PyTree):
     """
 
     kernel: Kernel
-    support_vectors: Any
-    dual_coef: Any
-    intercept: Any
-    info: FitInfo | None = None
-    support_rows: Any = None  # each support vector's place in the training data
-    support_class: Any = None  # one-vs-one only: each support vector's class index
-    exact_weights: Any = None  # see `weights`
-    calibration: Any = None  # (a, b), stacked: the probability is sigmoid(a * score + b)
-    shift: Any = None  # rows become (x - shift) / scale before they meet the kernel
-    scale: Any = None
-    traced_labels: Any = None  # the two labels, if the fit could not see their values
-    support_remainders: Any = None  # what a float32 transform has rounded off the support vectors
+    support_vectors: Matrix  # an array, or `SparseRows` if the training rows stayed sparse
+    dual_coef: Array
+    intercept: Array
+    info: FitInfo | MaybeNone = None  # None if no fit made the model
+    support_rows: Array | MaybeNone = None  # each support vector's place in the training data
+    support_class: Array | MaybeNone = None  # one-vs-one only: each support vector's class index
+    exact_weights: Array | None = None  # see `weights`
+    # (a, b), stacked: the probability is sigmoid(a * score + b).
+    calibration: Array | None = None
+    shift: Array | None = None  # rows become (x - shift) / scale before they meet the kernel
+    scale: Array | None = None
+    traced_labels: Array | None = None  # the two labels, if the fit could not see their values
+    # What a float32 transform has rounded off the support vectors.
+    support_remainders: Array | None = None
     task: str = static("svc")
     labels: Labels | None = static(None)
     n_training_rows: int | None = static(None)  # precomputed kernels only
     feature_names: tuple[str, ...] | None = static(None)
-    layout: Any = static(None)  # of the data file that it was trained on
+    layout: Any = static(None)  # the training file's `Layout`, which is defined in a later layer
 
     @classmethod
     def from_dual(
-        cls, kernel: Kernel, X: Any, dual_coef: Any, intercept: Any, task: str = "svc"
+        cls, kernel: Kernel, X: Table, dual_coef: Vector, intercept: Scalar, task: str = "svc"
     ) -> Self:
-        """A model from any solver's signed coefficients, such as y * alpha. Its labels are ±1."""
+        """Make a model from any solver's solution of the dual problem.
+
+        Args:
+            kernel: The kernel of that problem.
+            X: Its training rows, or their Gram matrix if the kernel is `Precomputed()`.
+            dual_coef: A signed coefficient for each row, such as y * alpha.
+            intercept: The constant in the score.
+            task: "svc", "nu_svc", "svr", "nu_svr" or "one_class".
+
+        Returns:
+            A model without `info`. A classifier's labels are ±1.
+        """
         if task not in TASKS:
             raise ValueError(f"task must be one of {TASKS}, but is {task!r}.")
         checks, X = Checks(), as_rows(X)
@@ -83,30 +102,31 @@ class Model(PyTree):
         )
 
     @property
-    def support(self) -> Any:
+    def support(self) -> Array:
         """The training rows that the model keeps: all of them after a fit under a transform."""
         if self.support_rows is None:
             raise AttributeError("This model does not record which training rows it came from.")
         return self.support_rows.astype(int)
 
     @property
-    def classes(self) -> Any:
+    def classes(self) -> Array | MaybeNone:
         """The sorted labels of a classifier, or None."""
         return self.traced_labels if self.labels is None else self.labels.array
 
     @property
     def n_features(self) -> int:
+        """The width of the rows that the model scores."""
         return self.n_training_rows or self.support_vectors.shape[-1]
 
     @property
     def multiclass(self) -> str | None:
-        """ "ovo" or "ovr" if there are more than two classes."""
+        """With more than two classes, "ovo" or "ovr". Otherwise None."""
         if self.labels is None or len(self.labels.values) == 2:
             return None
         return "ovr" if self.support_class is None else "ovo"
 
     @property
-    def problem_coef(self) -> Any:
+    def problem_coef(self) -> Array:
         """`dual_coef` with one column for each binary problem, whatever the layout."""
         if self.multiclass != "ovo":
             return self.dual_coef
@@ -117,7 +137,7 @@ class Model(PyTree):
         )
 
     @property
-    def weights(self) -> Any:
+    def weights(self) -> Array:
         """The normal of the hyperplane, or one row for each binary problem. Linear kernel only."""
         if not is_linear(self.kernel):
             name = type(self.kernel).__name__
@@ -127,12 +147,41 @@ class Model(PyTree):
         return normals(self)
 
     @functools.cached_property
-    def prepared(self) -> dict[Hashable, Any]:
+    def prepared(self) -> dict[Hashable, Tree]:
         """What scoring has worked out from a concrete model, kept for its next call."""
         return {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "prepared"}
+
+    def __repr__(self) -> str:
+        parts = [self.task, repr(self.kernel), *_sizes(self)]
+        if self.labels is not None:
+            scheme = f" ({self.multiclass})" if self.multiclass else ""
+            parts.append(f"{len(self.labels.values)} classes{scheme}")
+        if self.calibration is not None:
+            parts.append("probabilities")
+        if is_traced(self):
+            parts.append("traced")
+        elif is_concrete(self.info):
+            parts.append(self.info.status.name)
+        return f"Model({', '.join(parts)})"
+
+
+def _sizes(model: Model) -> list[str]:
+    """For a repr. `vmap` puts batch axes first, and `jax.tree.map` can put anything in a leaf."""
+    shape, axes = getattr(model.dual_coef, "shape", ()), 2 if model.multiclass else 1
+    if len(shape) < axes:
+        return [f"dual_coef={brief(model.dual_coef)}"]
+    vectors = model.support_vectors
+    widths = [vectors.width] if isinstance(vectors, SparseRows) else getattr(vectors, "shape", ())
+    sizes = [f"batch of {'×'.join(map(str, shape[:-axes]))}"] if len(shape) > axes else []
+    sizes.append(_counted(shape[-axes], "support vector"))
+    return sizes + [_counted(model.n_training_rows or width, "feature") for width in widths[-1:]]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def in_numpy(model: Model) -> Model:
@@ -144,7 +193,7 @@ def in_numpy(model: Model) -> Model:
     return model.replace(support_vectors=vectors, support_remainders=None)
 
 
-def by_problem(function: Callable[..., Array], model: Model, *rows: Any) -> Array:
+def by_problem(function: Callable[..., Array], model: Model, *rows: Tree) -> Array:
     """`function(model, *rows)`, whose last axis has the binary problems. Failed ones are NaN."""
     failed = jnp.isnan(model.intercept)
     solution = model.dual_coef, model.intercept, model.exact_weights
@@ -164,7 +213,7 @@ def by_problem(function: Callable[..., Array], model: Model, *rows: Any) -> Arra
     return spoil(result, (geometry, solution), jnp.broadcast_to(failed, result.shape))
 
 
-def support_vectors_of(kernel: Kernel, X: Any, rows: np.ndarray) -> Any:
+def support_vectors_of(kernel: Kernel, X: Matrix, rows: np.ndarray) -> Rows:
     """Rows of X in the form that a model keeps."""
     if isinstance(kernel, Precomputed):
         return rows.astype(float)[:, None]
@@ -173,7 +222,7 @@ def support_vectors_of(kernel: Kernel, X: Any, rows: np.ndarray) -> Any:
     return X if is_traced(X) and len(rows) == len(X) else X[rows]
 
 
-def normals(model: Model) -> Any:
+def normals(model: Model) -> Array:
     """A linear model's weights.
 
     Σ dual_coef x can cancel badly, so the solver's own sum stands in for it, as long as the two
@@ -185,16 +234,16 @@ def normals(model: Model) -> Any:
     if model.exact_weights is None:
         return summed
     xp = namespace(summed, model.exact_weights)
-    sizes = combine(model, _absolute(X), abs(coef))
+    sizes = combine(model, _absolute(X), _absolute(coef))
     correction = model.exact_weights - summed
-    agree = abs(correction) <= 64 * xp.finfo(coef.dtype).eps * sizes
+    agree = abs(correction) <= _ROUNDING_ERRORS * xp.finfo(coef.dtype).eps * sizes
     if xp is np:
         return np.where(agree, model.exact_weights, summed)
     value = lax.stop_gradient(jnp.where(agree, model.exact_weights, summed))
     return value + (summed - lax.stop_gradient(summed))
 
 
-def combine(model: Model, rows: Any, coef: Any) -> Any:
+def combine(model: Model, rows: Matrix, coef: Array) -> Array:
     """For each binary problem, Σ coef × row, given a row for each of the model's support vectors.
 
     `coef` is laid out like `dual_coef`. A column for each pair of classes would be mostly zeros.
@@ -212,7 +261,7 @@ def combine(model: Model, rows: Any, coef: Any) -> Any:
     return sum_sides(sums.transpose(2, 0, 1)).T
 
 
-def _weighted_rows(X: Any, coef: Any) -> Any:
+def _weighted_rows(X: Matrix, coef: Array) -> Array:
     """coef.T @ X."""
     if not is_traced(X, coef):
         return ((X if is_scipy(X) else np.asarray(X, float)).T @ np.asarray(coef)).T
@@ -221,5 +270,7 @@ def _weighted_rows(X: Any, coef: Any) -> Any:
     return jnp.matmul(coef.T, X, precision=lax.Precision.HIGHEST)
 
 
-def _absolute(X: Any) -> Any:
-    return dataclasses.replace(X, values=abs(X.values)) if isinstance(X, SparseRows) else abs(X)
+def _absolute(X: Matrix) -> Matrix:
+    if isinstance(X, SparseRows):
+        return dataclasses.replace(X, values=_absolute(X.values))
+    return abs(X)
