@@ -1,6 +1,7 @@
-"""Importing the library is cheap, and changes nothing."""
+"""Importing the library is cheap and changes nothing, and its own imports keep to their layers."""
 
 import ast
+import importlib.util
 import re
 import subprocess
 import sys
@@ -78,3 +79,60 @@ def test_type_checkers_see_the_names_that_load_on_first_use():
     assert sorted(seen) == dir(jaxsvm)
     for name in jaxsvm.__all__:
         assert getattr(jaxsvm, name).__module__ == seen[name]
+
+
+# As in docs/architecture.md. A part may import from its own line, and from those above it.
+LAYERS = [
+    ("backend",),
+    ("sparse", "status", "validation", "labels"),
+    ("kernels",),
+    ("model",),
+    ("solver",),
+    ("fit",),
+    ("selection",),
+    ("explain", "extras", "testing", "plots", "files", "sklearn", "cli", "__init__", "__main__"),
+]
+DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+
+
+def imported_parts(source, package):
+    """The line and the part of each import from the library, wherever in the source it stands."""
+    for node in ast.walk(ast.parse(source)):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        for name in names:
+            top, part, *_ = f"{name}.".split(".")
+            if top == "jaxsvm":  # the package's own names reach every layer
+                yield node.lineno, part if part in DEPTH else "__init__"
+
+
+def test_each_layer_imports_only_from_those_above_it():
+    root, parts, wrong = Path(jaxsvm.__file__).parent, set(), []
+    for path in root.rglob("*.py"):
+        place = path.relative_to(root)
+        parts.add(own := place.parts[0].removesuffix(".py"))
+        package = ".".join(["jaxsvm", *place.parent.parts])
+        for line, part in imported_parts(path.read_text("utf-8"), package):
+            if DEPTH[part] > DEPTH[own]:
+                wrong.append(f"{place}:{line} imports {part}")
+    assert parts == set(DEPTH)
+    assert wrong == []
+
+
+@pytest.mark.parametrize(
+    ("source", "part"),
+    [
+        ("def f():\n    from jaxsvm.fit.training import prepare", "fit"),
+        ("import jaxsvm.solver.plan", "solver"),
+        ("from jaxsvm import sparse", "sparse"),
+        ("from ..model import Model", "model"),
+        ("from jaxsvm import fit_svc", "__init__"),
+        ("import jaxsvm", "__init__"),
+    ],
+)
+def test_every_form_of_import_is_seen(source, part):
+    assert [found for _, found in imported_parts(source, "jaxsvm.kernels")] == [part]
