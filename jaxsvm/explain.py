@@ -6,30 +6,44 @@ and otherwise of the predicted class over its closest rival.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxsvm.backend.engine import under_transform
 from jaxsvm.backend.precision import float64
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import REGRESSORS, Model
 from jaxsvm.model.scoring import binary_scores, check_columns, in_parts, predict
 from jaxsvm.model.voting import opponents
 from jaxsvm.sparse import SparseRows
-from jaxsvm.status import Status
-from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.status import FitInfo, Status
+from jaxsvm.validation import Checks, Table, Vector, as_rows, is_scipy
 
-_RAYS, _STARTS, _CANDIDATES, _PROBES = 4, 16, 256, 512
-_TURNS, _HALVINGS = 200, 34
+_STARTS = 16  # the search is local, and a batch of this size scores about as fast as one point
+_RAYS = 4  # starts that are kept for the gradients towards rival classes
+_CANDIDATES = 256  # support vectors that are made dense at a time, to bound the memory
+_PROBES = 512  # random directions: few enough to score in one batch
+_TURNS = 200  # a limit for boundaries with corners, where the direction never settles
+_SETTLED = 1e-4  # radians; the distance is then within about its square of the least
+_HALVINGS = 34  # they find the boundary to ten digits, well within _PAST
 _PAST = 1 + 1e-6  # so that rounding cannot bring the point back across
 
 
-def saliency(model: Model, X: Any, classes: tuple | None = None) -> np.ndarray:
-    """The gradient of the score at one point, or at each row of X."""
+def saliency(model: Model, X: Table, classes: tuple | None = None) -> np.ndarray:
+    """How the score changes with each feature: its gradient.
+
+    Args:
+        model: A fitted model, whose kernel is not `Precomputed()`.
+        X: One point, or rows.
+        classes: Two classes (a, b), to explain the lead of a over b. With several classes, the
+            default is the predicted one and its closest rival.
+
+    Returns:
+        An array of the shape of X.
+    """
     _require_features("saliency", model, X)
     check_columns(model, X)
     rows = _dense(X)
@@ -42,11 +56,18 @@ def saliency(model: Model, X: Any, classes: tuple | None = None) -> np.ndarray:
     return in_parts(model, np.atleast_2d(rows), of_part).reshape(rows.shape)
 
 
-def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:
-    """The nearest point to x for which `predict` gives another answer.
+def nearest_across(model: Model, x: Vector, scale: float | Vector = 1.0) -> np.ndarray:
+    """Find the nearest point to x for which `predict` gives another answer.
 
-    `scale` is the unit of distance, or one for each feature. A feature with scale 0 cannot change.
     The search is local, from several starts: the point is always across, and usually the nearest.
+
+    Args:
+        model: A classifier or a one-class model, whose kernel is not `Precomputed()`.
+        x: One point.
+        scale: The unit of distance, or one for each feature. A feature with scale 0 cannot change.
+
+    Returns:
+        A point just past the boundary.
     """
     _require_features("nearest_across", model, x)
     if model.task in REGRESSORS:
@@ -61,19 +82,19 @@ def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:
     sign = -1 if not model.multiclass and own == _positive_label(model) else 1
 
     def is_across(steps: np.ndarray) -> np.ndarray:
-        return predict(model, x + scale * steps) != own
+        return np.asarray(predict(model, x + scale * steps) != own)
 
     def outward(steps: np.ndarray) -> np.ndarray:
         return _unit(sign * scale * saliency(model, x + scale * steps))
 
     rivals = [(label, own) for label in model.classes if label != own] if model.multiclass else []
-    slopes = [sign * scale * saliency(model, x, pair) for pair in rivals or (None,)]
-    steps = _starts(_to_support_vectors(model, x, scale, is_across), slopes, is_across)
+    gradients = [sign * scale * saliency(model, x, pair) for pair in rivals or (None,)]
+    steps = _starts(_to_support_vectors(model, x, scale, is_across), gradients, is_across)
     # At the nearest point the step is normal to the boundary, so turn each step that way.
     rate = np.ones((len(steps), 1))
     for _ in range(_TURNS):
         turn = rate * (outward(steps) - _unit(steps))
-        if _length(turn).max() < 1e-4:
+        if _length(turn).max() < _SETTLED:
             break
         turned = _unit(_unit(steps) + turn) * _length(steps)
         better = is_across(turned)
@@ -86,16 +107,27 @@ def nearest_across(model: Model, x: Any, scale: Any = 1.0) -> np.ndarray:
 def influence(
     fit: Callable[..., Model],
     kernel: Kernel,
-    *data: Any,
-    at: Any,
+    *data: Table,
+    at: Table,
     classes: tuple | None = None,
-    sample_weight: Any = None,
-    **settings: Any,
+    sample_weight: Vector | None = None,
+    **settings: object,
 ) -> np.ndarray:
-    """The derivative of the score at `at` in the weight of each training row.
+    """The derivative of the score at some points in the weight of each training row.
 
-    `influence(fit_svc, kernel, X, y, at=x, C=10)` explains `fit_svc(kernel, X, y, C=10)`. Several
-    points give a row of the result each. A gamma of "scale" is held at its value.
+    `influence(fit_svc, kernel, X, y, at=x, C=10)` explains `fit_svc(kernel, X, y, C=10)`.
+
+    Args:
+        fit: One of the fits, such as `fit_svc`.
+        kernel: Its kernel. A gamma of "scale" is held at its value.
+        *data: Its X and, if it takes one, its y.
+        at: One point, or rows.
+        classes: As for `saliency`.
+        sample_weight: The weights at which to differentiate. By default they are 1.
+        **settings: The other arguments of `fit`.
+
+    Returns:
+        A number for each training row. Several points give a row of the result each.
     """
     _require_concrete("influence", kernel, data, at, sample_weight, settings)
     model = fit(kernel, *data, sample_weight=sample_weight, **settings)
@@ -103,7 +135,7 @@ def influence(
     weight = Checks().weights(sample_weight, np.shape(data[0])[0])
     settings = {name: value for name, value in settings.items() if name != "probability"}
 
-    def scores(weight: Array) -> tuple[Array, Any]:
+    def scores(weight: Array) -> tuple[Array, FitInfo]:
         traced = fit(model.kernel, *data, sample_weight=weight, **settings)
         by_problem = binary_scores(traced, points).reshape(contrast.shape)
         return (by_problem * contrast).sum(1), traced.info
@@ -116,18 +148,18 @@ def influence(
     return np.array(rows).reshape(*points.shape[:-1], len(weight))
 
 
-def _require_concrete(name: str, *values: Any) -> None:
+def _require_concrete(name: str, *values: object) -> None:
     if under_transform(*values):
         raise TypeError(f"{name} needs concrete arrays. Under a transform, use jax.grad.")
 
 
-def _require_features(name: str, model: Model, X: Any) -> None:
+def _require_features(name: str, model: Model, X: Table) -> None:
     _require_concrete(name, model, X)
     if isinstance(getattr(model, "kernel", None), Precomputed):
         raise TypeError(f"{name} needs features, and a precomputed kernel has none.")
 
 
-def _dense(X: Any) -> np.ndarray:
+def _dense(X: Table) -> np.ndarray:
     X = as_rows(X, point_allowed=True)
     return np.asarray(X.toarray() if is_scipy(X) else X, float)
 
@@ -138,11 +170,11 @@ def _bare(model: Model) -> Model:
     return jax.tree.map(lambda a: a.astype(float) if np.result_type(a) == np.float32 else a, model)
 
 
-def _positive_label(model: Model) -> Any:
+def _positive_label(model: Model) -> object:
     return 1 if model.classes is None else model.classes[1]
 
 
-def _contrast(model: Model, X: Any, classes: tuple | None) -> np.ndarray:
+def _contrast(model: Model, X: Table, classes: tuple | None) -> np.ndarray:
     """For each point, the factor of each binary problem in the score that is explained."""
     scores = np.reshape(binary_scores(model, X), (-1, np.size(model.intercept)))
     if classes is None and not model.multiclass:
@@ -205,18 +237,18 @@ def _to_support_vectors(
     return found
 
 
-def _starts(known: np.ndarray, slopes: list[np.ndarray], is_across: Callable) -> np.ndarray:
-    """Steps to the boundary: up the slope to each rival class, and along those `known` to cross."""
+def _starts(known: np.ndarray, gradients: list[np.ndarray], is_across: Callable) -> np.ndarray:
+    """Steps to the boundary: up each rival class's gradient, and along those `known` to cross."""
     # Far past a known crossing, a ray cannot win.
     reach = 4 * _length(known[0]) if len(known) else 2.0**20
     lengths = reach * 2.0 ** np.arange(-40, 0, 0.25)[:, None]
-    lines = (lengths * _unit(slope) for slope in slopes)
+    lines = (lengths * _unit(gradient) for gradient in gradients)
     rays = np.concatenate([line[is_across(line)][:1] for line in lines])
     starts = np.concatenate([_shortest(rays, _RAYS), known])
     if len(starts) == 0:
         raise ValueError("No point was found for which the model predicts something else.")
     n_rays, starts = min(len(rays), _RAYS), _shorten(is_across, starts)
-    # The boundary may come nearer where there is no data and no slope leads, so look all around.
+    # The boundary may come nearer where there is no data and no gradient leads, so look all around.
     probes = np.random.default_rng(0).normal(size=(_PROBES, starts.shape[1]))
     probes = _unit(probes * starts.any(0)) * _length(starts).min()
     probes = _shorten(is_across, probes[is_across(probes)][:_STARTS])

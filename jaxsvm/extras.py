@@ -5,7 +5,15 @@ from types import ModuleType
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or say how to install the `extra` that provides it."""
+    """Import an optional dependency, or say how to install it.
+
+    Args:
+        module: The module's full name.
+        extra: The extra of this package that provides it.
+
+    Returns:
+        The module.
+    """
     package = module.partition(".")[0]
     try:
         importlib.import_module(package)

@@ -1,17 +1,18 @@
 """Class labels of any kind, and their indices."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxsvm.backend.engine import is_traced
-from jaxsvm.validation import Checks, as_vector
+from jaxsvm.backend.types import Array
+from jaxsvm.validation import Checks, Vector, as_vector
 
-MAX_CLASSES = 1000
+MAX_CLASSES = 1000  # one-vs-one then has half a million problems
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,30 @@ class Labels:
     dtype: str
 
     @classmethod
-    def of(cls, classes: Any) -> Self:
-        classes = np.asarray(classes)
-        return cls(tuple(classes.tolist()), classes.dtype.str)
+    def of(cls, classes: ArrayLike) -> Self:
+        """The labels in an array or list, which must be sorted and distinct."""
+        array = np.asarray(classes)
+        return cls(tuple(array.tolist()), array.dtype.str)
 
     @property
     def array(self) -> np.ndarray:
         return np.array(self.values, self.dtype)
 
 
-def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[Any, Labels | None]:
-    """Each row's class index, and the classes. Two traced classes have no known labels."""
+def encode(
+    y: Vector, rows: int, n_classes: int | None, checks: Checks
+) -> tuple[Array, Labels | None]:
+    """Turn labels into class indices.
+
+    Args:
+        y: A label for each row, concrete or traced.
+        rows: The number of rows.
+        n_classes: The number of classes, if the caller gave it.
+        checks: Gathers the checks of traced labels.
+
+    Returns:
+        Each row's class index, and the classes. Those are None for two traced classes.
+    """
     if not is_traced(y):
         y = as_vector(plain_labels(np.asarray(y)), "y", rows)
         present = np.isfinite(y) if y.dtype.kind in "fmM" else True
@@ -70,12 +84,12 @@ def encode(y: Any, rows: int, n_classes: int | None, checks: Checks) -> tuple[An
     return index, Labels.of(classes)
 
 
-def plain_labels(y: Any) -> Any:
+def plain_labels(y: Vector) -> Vector:
     """NumPy's variable-width text as Python's, which files and scikit-learn can handle."""
     return y.astype(object) if isinstance(y, np.ndarray) and y.dtype.kind == "T" else y
 
 
-def traced_array(classes: np.ndarray | Array) -> Array:
+def traced_array(classes: Array) -> jax.Array:
     """The classes in a type that JAX allows, and that keeps whole numbers as they are."""
     if is_traced(classes):
         return jnp.asarray(classes)
@@ -112,6 +126,6 @@ def unused_integer(classes: np.ndarray, dtype: np.dtype) -> np.integer:
     return dtype.type(next(number for number in candidates if number not in classes.tolist()))
 
 
-def _is_present(label: Any) -> bool:
+def _is_present(label: object) -> bool:
     same = label == label  # false for NaN, and not a truth value at all for pandas.NA
     return label is not None and isinstance(same, bool | np.bool_) and bool(same)

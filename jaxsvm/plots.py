@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from jaxsvm.extras import require
 from jaxsvm.kernels import Precomputed
+from jaxsvm.kernels.base import Parameter
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.model.scoring import binary_scores, decision_function, in_parts, predict, predict_proba
 from jaxsvm.model.voting import opponents
-from jaxsvm.validation import Checks, as_rows, as_vector, is_scipy
+from jaxsvm.validation import Checks, Table, Vector, as_rows, as_vector, is_scipy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.contour import QuadContourSet
 
     from jaxsvm.selection import GridScores
 
@@ -23,9 +26,11 @@ __all__ = ["plot_model", "plot_search"]
 matplotlib = require("matplotlib", "plot")
 
 Fill = Literal["score", "probability", "class", "none"]
+# A name, a column of heights for each line, the level to draw, and the lines' style and width.
+_Contours = tuple[str, np.ndarray, float, Literal["solid", "dashed"], float]
 
-MAX_CLASSES = 100
-_MAX_RESOLUTION = 2000
+MAX_CLASSES = 100  # more colours cannot be told apart
+_MAX_RESOLUTION = 2000  # four million points to score, and more than a screen shows
 _MARKERS = "os^Dv<>Ph"
 _INK = "#222222"
 _PALE = ["#8fbbe0", "#ffffff", "#eda198"]  # light enough for the points to stand out
@@ -34,8 +39,8 @@ _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label may
 
 def plot_model(
     model: Model,
-    X: Any = None,
-    y: Any = None,
+    X: Table | None = None,
+    y: Vector | None = None,
     *,
     ax: Axes | None = None,
     fill: Fill | None = None,
@@ -45,10 +50,16 @@ def plot_model(
     """Draw a model of two features: points, boundary, margins and ringed support vectors.
 
     Args:
-        X, y: Points to show, in the data's own units. By default, the support vectors.
+        model: A fitted model, whose kernel is not `Precomputed()`.
+        X: Points to show, in the data's own units. By default, the support vectors.
+        y: Their labels or targets, which colour them.
+        ax: The axes to draw on. By default, those of a new figure.
         fill: What shades the plane. By default the class if there are several, or else the score.
         resolution: The number of grid points along each axis.
         legend: False leaves out the legend and the colour bar.
+
+    Returns:
+        The axes.
     """
     fill = fill or ("class" if model.multiclass else "score")
     _check(model, fill, resolution)
@@ -83,7 +94,16 @@ def plot_model(
 
 
 def plot_search(grid: GridScores, *, ax: Axes | None = None, name: str = "mean score") -> Axes:
-    """Draw the heat map of a `grid_search` over C and gamma, and frame the best cell."""
+    """Draw the heat map of a search over C and gamma, and frame the best cell.
+
+    Args:
+        grid: The result of `grid_search`.
+        ax: The axes to draw on. By default, those of a new figure.
+        name: The label of the colour bar.
+
+    Returns:
+        The axes.
+    """
     from matplotlib.patches import Rectangle
 
     scores = grid.mean.T
@@ -130,7 +150,7 @@ def _new_axes() -> Axes:
     return require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
 
 
-def _dense(X: Any) -> np.ndarray:
+def _dense(X: Table) -> np.ndarray:
     X = as_rows(X)
     return np.asarray(X.toarray() if is_scipy(X) else X, float)
 
@@ -160,7 +180,7 @@ def _marker_area(count: int) -> float:
     return float(np.clip(9000 / max(count, 1), 4, 28))
 
 
-def _short(value: Any) -> str:
+def _short(value: Parameter | None) -> str:
     if value is None or np.ndim(value):
         return ""
     return value if isinstance(value, str) else f"{float(f'{value:.3g}'):g}"
@@ -172,7 +192,9 @@ def _fill_name(model: Model, fill: Fill) -> str:
     return "prediction" if model.task in REGRESSORS else "score"
 
 
-def _shade(ax: Axes, model: Model, mesh: Any, grid: np.ndarray, fill: Fill) -> Any:
+def _shade(
+    ax: Axes, model: Model, mesh: Sequence[np.ndarray], grid: np.ndarray, fill: Fill
+) -> QuadContourSet | None:
     """Fill the plane, and return what a colour bar should describe, if anything."""
     if fill == "none":
         return None
@@ -203,14 +225,17 @@ def _shade(ax: Axes, model: Model, mesh: Any, grid: np.ndarray, fill: Fill) -> A
     return ax.contourf(*mesh, values.reshape(mesh[0].shape), **style)
 
 
-def _draw_points(ax: Axes, model: Model, X: np.ndarray, y: Any, shading: Any) -> list:
+def _draw_points(
+    ax: Axes, model: Model, X: np.ndarray, y: np.ndarray | None, shading: QuadContourSet | None
+) -> list:
     size = _marker_area(len(X))
     style: dict[str, Any] = {"s": size, "edgecolors": "white", "linewidths": size / 60, "zorder": 3}
     if y is None or model.task == "one_class":
         ax.scatter(*X.T, color="#555555", **style)
         return []
     if model.task in REGRESSORS:
-        ax.scatter(X[:, 0], X[:, 1], c=y, cmap="viridis", norm=shading and shading.norm, **style)
+        style["norm"] = shading and shading.norm
+        ax.scatter(X[:, 0], X[:, 1], c=y, cmap="viridis", **style)
         return []
     entries, known = [], np.zeros(len(X), bool)
     for index, colour in enumerate(_colours(len(model.classes))):
@@ -225,29 +250,31 @@ def _draw_points(ax: Axes, model: Model, X: np.ndarray, y: Any, shading: Any) ->
 
 def _margins(model: Model, points: np.ndarray) -> np.ndarray:
     """A score for each class. For one-vs-one it is the class's least against any other class."""
-    scores = binary_scores(model, points)
+    scores = np.asarray(binary_scores(model, points))
     if model.multiclass == "ovo":
         pairs, sides = opponents(len(model.classes))
         return (scores[:, pairs] * sides).min(2)
     return scores if model.multiclass else np.stack([scores, -scores], 1)
 
 
-def _draw_lines(ax: Axes, model: Model, mesh: Any, grid: np.ndarray) -> list:
+def _draw_lines(ax: Axes, model: Model, mesh: Sequence[np.ndarray], grid: np.ndarray) -> list:
     """Lines are contours, not graphs over the first axis, so they can be vertical or closed."""
     from matplotlib.lines import Line2D
 
     leads = margins = in_parts(model, grid, lambda points: _margins(model, points))
     if model.calibration is not None:
-        leads = predict_proba(model, grid)
+        leads = np.asarray(predict_proba(model, grid))
     elif model.multiclass == "ovo":
-        # Votes jump. Where a class wins every duel, its closest one gives the same line smoothly.
+        # Votes jump. Where a class wins every pair, its least score gives that line smoothly.
         winner = decision_function(model, grid).argmax(1)
         leads = np.abs(margins) * np.where(winner[:, None] == np.arange(margins.shape[1]), 1, -1)
     if model.calibration is not None or model.multiclass == "ovr":
         second, best = np.sort(leads, 1)[:, -2:].T
         leads = leads - np.where(leads == best[:, None], second[:, None], best[:, None])
 
-    lines: list[Any] = [("boundary", leads if model.multiclass else leads[:, :1], 0, "solid", 1.6)]
+    lines: list[_Contours] = [
+        ("boundary", leads if model.multiclass else leads[:, :1], 0, "solid", 1.6)
+    ]
     lines += [("margin", margins, 1, "dashed", 0.9)] * (model.task in CLASSIFIERS)
     entries = []
     for name, fields, level, dashes, width in lines:

@@ -38,7 +38,8 @@ def read_rows(model: Model, args: argparse.Namespace) -> tuple[Matrix, np.ndarra
         model.n_features,
         model.feature_names,
         label_position=model.n_features,
-        label_type=type_of_labels(model.classes) or "number",
+        label_type=type_of_labels(None if model.classes is None else np.asarray(model.classes))
+        or "number",
     )
     precomputed = isinstance(model.kernel, Precomputed)
     # Indices stay as they are, as in svm-predict: to a model without index 0 it is a new feature.

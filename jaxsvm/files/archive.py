@@ -5,7 +5,7 @@ import json
 import math
 import os
 import zipfile
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,13 +17,15 @@ _DOCUMENT = "model.json"
 _FOREIGN = "this is not a jaxsvm model file"
 
 Arrays = dict[str, np.ndarray]
+Json: TypeAlias = Any  # nothing is known of a file's values until they are checked
 
 
 class ModelFileError(ValueError):
     """A model cannot be read from a file, or written to one. The message names the cause."""
 
 
-def write_archive(path: FilePath, document: dict[str, Any], arrays: Arrays) -> None:
+def write_archive(path: FilePath, document: dict[str, Json], arrays: Arrays) -> None:
+    """Write a document and its arrays, whole or not at all."""
     text = json.dumps(
         {"format": FORMAT, "version": VERSION, **document, "arrays": list(arrays)}, indent=1
     )
@@ -35,8 +37,8 @@ def write_archive(path: FilePath, document: dict[str, Any], arrays: Arrays) -> N
                 npy.write_array(member, np.asarray(array, order="C"), (1, 0), allow_pickle=False)
 
 
-def read_archive(path: FilePath) -> tuple[dict[str, Any], Arrays]:
-    """Nothing is allocated on the word of a size that the file only declares."""
+def read_archive(path: FilePath) -> tuple[dict[str, Json], Arrays]:
+    """A file's document and arrays. Nothing is allocated for a size that it only declares."""
     with open(path, "rb") as file:
         start = file.read(8)
         if start == b"svm_type":
@@ -67,7 +69,7 @@ def _check_members(archive: zipfile.ZipFile, file_size: int) -> None:
         raise ModelFileError(f"it declares {declared:,} bytes, but has {file_size:,}")
 
 
-def _read_document(archive: zipfile.ZipFile) -> dict[str, Any]:
+def _read_document(archive: zipfile.ZipFile) -> dict[str, Json]:
     document = json.loads(archive.read(_DOCUMENT))
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ModelFileError(_FOREIGN)

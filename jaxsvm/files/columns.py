@@ -19,6 +19,7 @@ class Columns:
 
 
 def find_columns(names: list[str] | None, count: int, options: ReadOptions) -> Columns:
+    """The features and the label among `count` columns, whose header has these names."""
     layout = options.layout
     if names and layout and layout.feature_names:
         return _match_by_name(names, layout.feature_names, layout.label_name)

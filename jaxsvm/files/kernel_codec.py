@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsvm import kernels
-from jaxsvm.files.archive import Arrays, ModelFileError
+from jaxsvm.backend.types import Tree
+from jaxsvm.files.archive import Arrays, Json, ModelFileError
 from jaxsvm.kernels import Custom, Kernel
 
 _EXPORTED = {getattr(kernels, name) for name in kernels.__all__}
@@ -29,7 +29,7 @@ def own_parts(kernel: Kernel) -> Iterator[Kernel]:
             yield from own_parts(part)
 
 
-def encode_kernel(kernel: Kernel, arrays: Arrays) -> dict[str, Any]:
+def encode_kernel(kernel: Kernel, arrays: Arrays) -> dict[str, Json]:
     """The kernel's description. Its arrays are added to `arrays`."""
     fields = {}
     for field in _fields(kernel):
@@ -44,7 +44,7 @@ def encode_kernel(kernel: Kernel, arrays: Arrays) -> dict[str, Any]:
     return {"own": getattr(code, "__name__", type(code).__name__), "fields": fields}
 
 
-def decode_kernel(saved: dict[str, Any], arrays: Arrays, given: Iterator[Kernel]) -> Kernel:
+def decode_kernel(saved: dict[str, Json], arrays: Arrays, given: Iterator[Kernel]) -> Kernel:
     """`given` supplies the code of the user's own parts, in the order of `own_parts`."""
     # 0.1.0 also stored how it computed distances, which is now worked out from the rows.
     stored = {name: value for name, value in saved["fields"].items() if name != "by_differences"}
@@ -68,11 +68,11 @@ def decode_kernel(saved: dict[str, Any], arrays: Arrays, given: Iterator[Kernel]
     return _BUILT_IN[saved["type"]](**fields) if template is None else template.replace(**fields)
 
 
-def _fields(kernel: Any) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(kernel) if field.init]
+def _fields(kernel: Kernel) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(kernel) if field.init]  # type: ignore[arg-type]
 
 
-def _encode(value: Any, arrays: Arrays) -> Any:
+def _encode(value: Tree, arrays: Arrays) -> Json:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -91,7 +91,7 @@ def _encode(value: Any, arrays: Arrays) -> Any:
     return {"leaves": [_encode(leaf, arrays) for leaf in leaves]}
 
 
-def _decode(saved: Any, arrays: Arrays, template: Any) -> Any:
+def _decode(saved: Json, arrays: Arrays, template: Tree) -> Tree:
     if not isinstance(saved, dict):
         return saved
     ((kind, content),) = saved.items()

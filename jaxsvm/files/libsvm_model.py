@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import os
 import warnings
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.files.atomic import FilePath, replacing
@@ -18,6 +19,7 @@ from jaxsvm.labels import MAX_CLASSES, Labels
 from jaxsvm.model import CLASSIFIERS, Model, in_numpy
 from jaxsvm.model.voting import opponents
 from jaxsvm.sparse import SparseRows
+from jaxsvm.validation import Matrix
 
 _TASKS = {
     "c_svc": "svc",
@@ -36,14 +38,17 @@ _KERNELS: dict[str, tuple[type[Kernel], tuple[str, ...]]] = {
 _SVM_TYPES = {task: name for name, task in _TASKS.items()}
 _KERNEL_TYPES = {kind: name for name, (kind, _) in _KERNELS.items()}
 
-Header = dict[str, Any]
+Header = dict[str, list[str]]  # the words after each key
 
 
 def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = None) -> None:
     """Write a model that `svm-predict` reads, or say what in it that format cannot hold.
 
-    `zero_based` says whether the first feature gets the index 0 or 1. By default it gets the one
-    that it had in a LIBSVM training file, and otherwise 1.
+    Args:
+        model: One concrete model, with one of LIBSVM's kernels.
+        path: The file, which is replaced whole or not at all.
+        zero_based: Whether the first feature gets the index 0 or 1. By default it gets the one
+            that it had in a LIBSVM training file, and otherwise 1.
     """
     from jaxsvm.files.libsvm_rounding import accurate_form  # SciPy is slow to import
 
@@ -57,7 +62,7 @@ def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = Non
     coef = model.dual_coef if model.multiclass else model.dual_coef[:, None]
     order = np.flatnonzero(coef.any(1))  # a fit under a transform keeps every row
     kernel_type = _KERNEL_TYPES[type(model.kernel)]
-    header: Header = {"svm_type": _SVM_TYPES[model.task], "kernel_type": kernel_type}
+    header: dict[str, ArrayLike] = {"svm_type": _SVM_TYPES[model.task], "kernel_type": kernel_type}
     header |= {name: getattr(model.kernel, name) for name in _KERNELS[kernel_type][1]}
     header |= {"nr_class": coef.shape[1] + 1, "total_sv": len(order), "rho": -model.intercept}
     if model.task in CLASSIFIERS:
@@ -81,14 +86,18 @@ def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = Non
 def import_libsvm(
     path: FilePath, n_features: int | None = None, *, zero_based: ZeroBased = None
 ) -> Model:
-    """Read a model that `svm-train` wrote.
+    """Read a model that `svm-train` wrote, or raise `ModelFileError`.
 
-    The format does not record how wide the data is. `n_features` is by default the highest feature
-    of any support vector; for a precomputed kernel it is the number of training rows.
+    Args:
+        path: The model file.
+        n_features: The data's width, which the format does not record. By default it is the highest
+            feature of any support vector. A precomputed kernel needs the number of training rows.
+        zero_based: Whether the first feature has the index 0 or 1. "auto" means 0 if a support
+            vector has that index. So does the default, but it refuses a model that fits
+            `n_features` both ways.
 
-    Nor does it record whether the first feature has the index 0 or 1, which `zero_based` says.
-    "auto" means 0 if a support vector has that index. So does the default, but it refuses a model
-    that fits `n_features` both ways.
+    Returns:
+        A `Model` with its classes sorted, and without `info`.
     """
     try:
         with open(path, encoding="ascii", errors="replace") as file:
@@ -116,7 +125,7 @@ def _obstacles(model: Model) -> list[str]:
     return [obstacle for obstacle, present in found.items() if present]
 
 
-def _words(values: Any) -> str:
+def _words(values: ArrayLike) -> str:
     return " ".join(map(str, np.ravel(values).tolist()))
 
 
@@ -186,7 +195,7 @@ def _parse(lines: list[str], n_features: int | None, zero_based: ZeroBased) -> M
     return model
 
 
-def _choice(header: Header, key: str, known: dict[str, Any]) -> str:
+def _choice(header: Header, key: str, known: Collection[str]) -> str:
     if (name := " ".join(header.get(key, []))) not in known:
         raise ValueError(f"{key} is {name[:40]!r}, and must be one of {', '.join(known)}")
     return name
@@ -203,7 +212,7 @@ def _numbers(header: Header, key: str, count: int, kind: type = float) -> np.nda
 
 def _read_vectors(
     body: list[str], start: int, columns: int, options: ReadOptions
-) -> tuple[np.ndarray, Any, Any]:
+) -> tuple[np.ndarray, Matrix, int | None]:
     """The coefficients, the vectors as a SciPy matrix, and the index of their first feature."""
     coef, data_lines = [], [""] * start  # blank lines keep the line numbers in messages right
     for number, line in enumerate(body, start + 1):
@@ -214,7 +223,7 @@ def _read_vectors(
     return np.reshape(coef, (len(body), columns)), vectors, layout.index_base
 
 
-def _fit_to_width(vectors: Any, kernel: Kernel, n_features: int | None) -> tuple[Any, int]:
+def _fit_to_width(vectors: Matrix, kernel: Kernel, n_features: int | None) -> tuple[Matrix, int]:
     count, least = vectors.shape
     if isinstance(kernel, Precomputed):
         if n_features is None:
@@ -229,6 +238,7 @@ def _fit_to_width(vectors: Any, kernel: Kernel, n_features: int | None) -> tuple
     if isinstance(kernel, Precomputed):
         return vectors, width
     vectors.resize(count, width)
+    # The bounds near which a fit, too, makes sparse rows dense.
     is_dense = count * width <= max(32 * vectors.nnz, 1 << 20)
     return vectors.toarray() if is_dense else SparseRows.from_scipy(vectors), width
 
@@ -244,7 +254,7 @@ def _with_classes(model: Model, header: Header, coef: np.ndarray, intercept: np.
     place = np.argsort(labels)  # of each sorted class in the file
     own = np.repeat(np.argsort(place), sizes)
 
-    # For each sorted class and each of its rivals: where the file has that duel, and which way up.
+    # For each sorted class and each of its rivals: where the file has that pair, and its sign.
     pair, side = opponents(k)
     rivals = place[np.nonzero(~np.eye(k, dtype=bool))[1].reshape(k, -1)]
     column = rivals - (rivals > place[:, None])

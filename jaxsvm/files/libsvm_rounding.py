@@ -14,7 +14,7 @@ from jaxsvm.model.scoring import binary_scores
 from jaxsvm.sparse import SparseRows
 
 _EPS = np.finfo(float).eps
-_PROBE_ROWS = 200
+_PROBE_ROWS = 200  # support vectors enough to show the scores' range, and quick to score
 _NEGLIGIBLE = 1e-8  # of the scores' range: LIBSVM itself writes vectors to eight digits
 _TOLERABLE = 1e-3  # of the margin, or of a wider range: the default tolerance of a fit
 
@@ -45,7 +45,7 @@ def _size_of_terms(model: Model, rows: np.ndarray | csr_array) -> np.ndarray:
     """Each binary problem's largest sum of magnitudes, to which rounding is in proportion."""
     kernel, vectors = model.kernel, model.support_vectors
     if isinstance(kernel, Polynomial):
-        kernel = kernel.replace(coef0=abs(kernel.coef0))
+        kernel = kernel.replace(coef0=np.abs(np.asarray(kernel.coef0)))
     is_sparse = isinstance(vectors, SparseRows)
     magnitudes = model.replace(
         kernel=kernel,
@@ -56,7 +56,7 @@ def _size_of_terms(model: Model, rows: np.ndarray | csr_array) -> np.ndarray:
         intercept=0 * model.intercept,
         exact_weights=None,
     )
-    return binary_scores(magnitudes, abs(rows)).max(0)
+    return np.asarray(binary_scores(magnitudes, abs(rows))).max(0)
 
 
 def _with_weights_as_vectors(model: Model) -> Model:

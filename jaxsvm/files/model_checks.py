@@ -1,9 +1,8 @@
 """Whether a model can go into a file, and whether what came out of one is a model."""
 
-from typing import Any
-
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsvm.backend.engine import is_traced
 from jaxsvm.files.archive import ModelFileError
@@ -11,6 +10,7 @@ from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.labels import MAX_CLASSES
 from jaxsvm.model import CLASSIFIERS, TASKS, Model
+from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.validation import Checks
 
@@ -34,7 +34,7 @@ def check_consistent(model: Model) -> None:
     classes = model.classes
     _require((classes is not None) == (model.task in CLASSIFIERS), "labels")
     _require(classes is None or (classes.ndim == 1 and 2 <= len(classes) <= MAX_CLASSES), "labels")
-    _require(len(np.shape(model.support_vectors)) == 2, "support_vectors")
+    _require(getattr(model.support_vectors, "ndim", 0) == 2, "support_vectors")
     count, width = model.support_vectors.shape[0], model.n_features
     _require(isinstance(width, int) and 0 < width < 2**31, "number of features")
     check_parameters(model.kernel, width, Checks())
@@ -75,7 +75,7 @@ def check_consistent(model: Model) -> None:
         )
 
 
-def _are_indices(values: Any, limit: int) -> bool:
+def _are_indices(values: ArrayLike | SparseRows | None, limit: int) -> bool:
     if values is None:
         return True
     values = np.asarray(values)

@@ -3,12 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from jaxsvm import __version__
-from jaxsvm.files.archive import Arrays, ModelFileError, read_archive, write_archive
+from jaxsvm.backend.types import Array
+from jaxsvm.files.archive import Arrays, Json, ModelFileError, read_archive, write_archive
 from jaxsvm.files.atomic import FilePath
 from jaxsvm.files.dataset import Layout
 from jaxsvm.files.kernel_codec import decode_kernel, encode_kernel, own_parts
@@ -17,7 +17,7 @@ from jaxsvm.kernels import Custom, Kernel
 from jaxsvm.kernels.gram_matrix import gram
 from jaxsvm.labels import Labels
 from jaxsvm.model import Model, in_numpy
-from jaxsvm.sparse import SparseRows
+from jaxsvm.sparse import Rows, SparseRows
 from jaxsvm.status import FitInfo
 
 _ARRAYS = (
@@ -33,11 +33,16 @@ _ARRAYS = (
 )
 _INFO = ("code", "steps", "objective", "kkt_violation", "duality_gap")
 _CSR = ("data", "indices", "indptr")
-_PROBE_ROWS = 8
+_PROBE_ROWS = 8  # their 64 kernel values tell two kernels apart, and add little to a file
 
 
 def save(model: Model, path: FilePath) -> None:
-    """Write the model to a file, which is replaced whole or not at all."""
+    """Write a model to a file, or raise `ModelFileError` if no file can hold it.
+
+    Args:
+        model: One concrete model. Of a kernel of your own, only the parameters are stored.
+        path: The file, which is replaced whole or not at all.
+    """
     check_savable(model)
     model = model if model.support_remainders is None else in_numpy(model)
     arrays = {name: getattr(model, name) for name in _ARRAYS if getattr(model, name) is not None}
@@ -58,11 +63,16 @@ def save(model: Model, path: FilePath) -> None:
     write_archive(path, document, arrays)
 
 
-def load(path: FilePath, kernel: Kernel | Callable | None = None) -> Model:
+def load(path: FilePath, kernel: Kernel | Callable[..., Array] | None = None) -> Model:
     """Read a model, or raise `ModelFileError`. No code in the file is ever run.
 
-    If the model has a kernel of your own, pass that `kernel` again, or the function of a `Custom`.
-    It supplies the code, and the file supplies the parameters.
+    Args:
+        path: A file that `save` wrote.
+        kernel: If the model has a kernel of your own, that kernel again, or the function of a
+            `Custom`. It supplies the code, and the file supplies the parameters.
+
+    Returns:
+        The `Model`, with NumPy arrays.
     """
     if kernel is not None and (isinstance(kernel, type) or not callable(kernel)):
         raise TypeError(f"kernel must be a kernel object or a function, but is {kernel!r}.")
@@ -78,7 +88,7 @@ def load(path: FilePath, kernel: Kernel | Callable | None = None) -> Model:
         raise ModelFileError(f"{os.fspath(path)}: {error}") from None
 
 
-def _decode(document: dict[str, Any], arrays: Arrays, kernel: Kernel | None) -> Model:
+def _decode(document: dict[str, Json], arrays: Arrays, kernel: Kernel | None) -> Model:
     given = iter(() if kernel is None else own_parts(kernel))
     try:
         names, layout = document["feature_names"], document["layout"]
@@ -113,16 +123,16 @@ def _decode(document: dict[str, Any], arrays: Arrays, kernel: Kernel | None) -> 
     return model
 
 
-def _encode_vectors(vectors: Any, arrays: Arrays) -> int | None:
+def _encode_vectors(vectors: Rows, arrays: Arrays) -> int | None:
     if not isinstance(vectors, SparseRows):
-        arrays["support_vectors"] = vectors
+        arrays["support_vectors"] = np.asarray(vectors)
         return None
     matrix = vectors.to_scipy()
     arrays |= {f"support_vectors/{part}": getattr(matrix, part) for part in _CSR}
     return int(vectors.width)
 
 
-def _decode_vectors(sparse_width: int | None, arrays: Arrays) -> Any:
+def _decode_vectors(sparse_width: int | None, arrays: Arrays) -> Rows:
     if sparse_width is None:
         return arrays["support_vectors"]
     from scipy.sparse import csr_array  # slow to import, and dense models have no need of it

@@ -11,7 +11,7 @@ from jaxsvm.files.cells import looks_numeric
 from jaxsvm.files.dataset import DataError, ReadOptions
 from jaxsvm.files.delimiter import find_delimiter
 
-SAMPLE_ROWS = 50
+SAMPLE_ROWS = 50  # enough to outvote a title, a header and a few damaged rows
 
 
 class Record(NamedTuple):

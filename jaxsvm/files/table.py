@@ -27,6 +27,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 def read_table(lines: list[str], options: ReadOptions) -> Dataset:
+    """The data in the lines of a table. `read_data` describes the options."""
     rows, columns = _find_rows(Records.of(lines, options), options)
     decimal = options.decimal or _decimal_mark(rows, columns, options)
 
@@ -102,17 +103,17 @@ def _is_decimal_mark(mark: str, rows: Records, columns: Columns, options: ReadOp
     numeric = list(columns.features)
     if columns.label is not None and options.label_type != "text":
         numeric.append(columns.label)
-    doubt = None
+    ambiguous = None
     for record in rows:
         cells = _padded(record, columns)
         for column in numeric:
             if mark in (cell := cells[column]) and looks_numeric(cell):
                 if not _THOUSANDS.fullmatch(cell):
                     return True
-                doubt = doubt or f"line {record.line}, {columns.describe(column)}: {cell!r}"
-    if doubt:
+                ambiguous = ambiguous or f"line {record.line}, {columns.describe(column)}: {cell!r}"
+    if ambiguous:
         raise DataError(
-            f"{doubt} could have a decimal mark or a thousands separator; "
+            f"{ambiguous} could have a decimal mark or a thousands separator; "
             f"set the decimal option to {mark!r} or remove the separators"
         )
     return False

@@ -16,24 +16,34 @@ from jaxsvm.kernels.engines import compile_option
 from jaxsvm.kernels.gram_matrix import gram, refuse_if_too_large
 from jaxsvm.model import Model, support_vectors_of
 from jaxsvm.status import FitInterrupted
+from jaxsvm.validation import Matrix, Table, Vector
 
-MAX_LANDMARKS = 4096
-_BATCH_ENTRIES = 1 << 23
+MAX_LANDMARKS = 4096  # each step of the linear solver takes rows × landmarks² operations
+_BATCH_ENTRIES = 1 << 23  # 64 MiB of float64 kernel values at a time
 
 
 def fit_nystroem(
     fit: Callable[..., Model],
     kernel: Kernel,
-    X: Any,
-    *y: Any,
+    X: Table,
+    *y: Vector,
     landmarks: int = 256,
     seed: int = 0,
     **arguments: Any,
 ) -> Model:
-    """Run `fit`, such as `fit_svc`, among the models whose support vectors are `landmarks` rows.
+    """Fit among the models whose support vectors are a few rows, drawn at random.
 
-    The rows are drawn at random. `y` and `arguments` go to `fit`, and several classes are fitted
-    one against the rest. `model.info` describes the restricted problem, not the exact one.
+    Args:
+        fit: The fit to approximate, such as `fit_svc`.
+        kernel: A positive semidefinite kernel, and not `Precomputed()`.
+        X: Dense or sparse rows.
+        *y: The labels or targets, unless `fit` takes none.
+        landmarks: How many rows to draw, up to 4,096.
+        seed: Chooses those rows.
+        **arguments: Those of `fit`. Several classes are fitted one against the rest.
+
+    Returns:
+        A `Model` whose `info` describes the restricted problem, not the exact one.
     """
     if not isinstance(landmarks, numbers.Integral) or not 1 <= landmarks <= MAX_LANDMARKS:
         raise ValueError(f"landmarks must be from 1 to {MAX_LANDMARKS}, but is {landmarks!r}.")
@@ -67,9 +77,10 @@ def fit_nystroem(
         raise FitInterrupted(expand(interruption.model)) from None
 
 
-def _whitening(K: Any) -> Any:
+def _whitening(K: Array) -> Array:
     """W with Wᵀ K W = I, but for a ridge that lets landmarks coincide."""
     xp = namespace(K)
+    # Well above the rounding error of a Cholesky factor, and far below the eigenvalues that matter.
     ridge = xp.finfo(K.dtype).eps ** 0.7 * xp.trace(K)
     try:
         return xp.linalg.inv(xp.linalg.cholesky(K + ridge * xp.eye(len(K)))).T
@@ -79,7 +90,9 @@ def _whitening(K: Any) -> Any:
         ) from None
 
 
-def _features(kernel: Kernel, X: Any, Z: Any, whitening: Array, compile: bool | None) -> Array:
+def _features(
+    kernel: Kernel, X: Matrix, Z: Matrix, whitening: Array, compile: bool | None
+) -> Array:
     """Rows whose inner products approximate the kernel. Concrete ones are stored in float32."""
     if is_traced(X, whitening):
         return matmul(gram(kernel, X, Z), whitening)

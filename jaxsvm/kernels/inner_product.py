@@ -18,7 +18,7 @@ from jaxsvm.kernels.base import (
 
 @built_in
 class Linear(Kernel):
-    """x·z."""
+    """k(x, z) = x·z. A model with this kernel has `weights`."""
 
     def __call__(self, x: Point, z: Point) -> Array:
         x, z = coordinates(x, z)
@@ -40,7 +40,13 @@ class InnerProductKernel(Kernel):
 
 @built_in
 class Polynomial(InnerProductKernel):
-    """(gamma x·z + coef0) ** degree."""
+    """k(x, z) = (Σ gamma x z + coef0) ** degree.
+
+    Args:
+        degree: A whole number. It is static, so it cannot be traced.
+        gamma: One number or one for each feature, or "scale" or "auto" as for `RBF`.
+        coef0: The constant, which weighs the lower powers against the higher.
+    """
 
     degree: int = static(3, check=True)
     gamma: Parameter = parameter(1.0)
@@ -52,7 +58,12 @@ class Polynomial(InnerProductKernel):
 
 @built_in
 class Sigmoid(InnerProductKernel):
-    """tanh(gamma x·z + coef0). Not positive semidefinite in general."""
+    """k(x, z) = tanh(Σ gamma x z + coef0). It is not positive semidefinite in general.
+
+    Args:
+        gamma: One number or one for each feature, or "scale" or "auto" as for `RBF`.
+        coef0: The constant inside the tanh.
+    """
 
     gamma: Parameter = parameter("scale")
     coef0: Parameter = parameter(0.0)
@@ -62,4 +73,5 @@ class Sigmoid(InnerProductKernel):
 
 
 def is_linear(kernel: Kernel) -> bool:
+    """Whether the kernel's values are those of `Linear`."""
     return built_in_type(kernel) is Linear

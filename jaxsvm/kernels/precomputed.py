@@ -7,7 +7,10 @@ from jaxsvm.kernels.base import Kernel, Point, built_in
 
 @built_in
 class Precomputed(Kernel):
-    """X is a Gram matrix: square to fit, and new rows by training rows to score."""
+    """k(row i, training row j) = X[i, j]: the caller gives a Gram matrix in place of rows.
+
+    It is square for a fit. For scoring it has a column for each training row.
+    """
 
     def __init_subclass__(cls) -> None:
         raise TypeError("Precomputed has no formula to change. Subclass Kernel instead.")

@@ -21,17 +21,22 @@ _UNDERFLOWED = 1e6  # an r² at which exp(-r) is 0, and a polynomial beside it i
 
 
 class DistanceKernel(Kernel):
-    """A function of r, where r² = Σ gamma (x - z)². gamma is one number or one for each feature."""
+    """A function of r, where r² = Σ gamma (x - z)².
+
+    Args:
+        gamma: One number or one for each feature, and not negative. A fit turns "scale" into
+            1 / (features × the variance of X), and "auto" into 1 / features.
+    """
 
     gamma: Parameter = parameter("scale")
 
-    # The largest slope of the kernel against r², which is how it magnifies rounding error.
-    # Against r, no slope is above 1.
+    # The Lipschitz constant in r², by which the kernel magnifies rounding error. That in r is at
+    # most 1.
     lipschitz: ClassVar[float] = math.inf
 
     @classmethod
     def from_sigma(cls, sigma: Parameter) -> Self:
-        """The kernel with length scale sigma: r = |x - z| / sigma."""
+        """The kernel with r = |x - z| / sigma, for one length scale or one for each feature."""
         return cls(gamma=1 / as_number(sigma) ** 2)
 
     def __call__(self, x: Point, z: Point) -> Array:
@@ -49,7 +54,10 @@ def _radial(
     series: Callable[[Array], Scalar],
     power: float,
 ) -> Array:
-    """polynomial(r) exp(-r), but `series(r²)` at r ≈ 0, where the root has no derivative."""
+    """polynomial(r) exp(-r), but `series(r²)` at r ≈ 0, where the root has no derivative.
+
+    The series is exact to rounding while r² is at most eps ** power.
+    """
     xp = namespace(squared)
     squared = xp.where(squared > _UNDERFLOWED, _UNDERFLOWED, squared)
     is_near = squared <= xp.finfo(squared.dtype).eps ** power
@@ -59,13 +67,18 @@ def _radial(
 
 @built_in
 class RBF(DistanceKernel):
-    """exp(-r²), the Gaussian kernel."""
+    """The Gaussian kernel: k(x, z) = exp(-Σ gamma (x - z)²).
+
+    Args:
+        gamma: One number or one for each feature, and not negative. A fit turns "scale" into
+            1 / (features × the variance of X), and "auto" into 1 / features.
+    """
 
     lipschitz = 1.0
 
     @classmethod
     def from_sigma(cls, sigma: Parameter) -> Self:
-        """exp(-|x - z|² / (2 sigma²))."""
+        """The kernel exp(-|x - z|² / (2 sigma²)), for one width or one for each feature."""
         return cls(gamma=0.5 / as_number(sigma) ** 2)
 
     def profile(self, squared: Array) -> Array:
@@ -77,7 +90,14 @@ Gaussian = RBF
 
 @built_in
 class Laplacian(DistanceKernel):
-    """exp(-r), with Euclidean r: Matérn 1/2. Its derivatives at r = 0 are taken to be 0."""
+    """The Matérn 1/2 kernel: k(x, z) = exp(-r), where r² = Σ gamma (x - z)².
+
+    The distance is Euclidean, not L1. The derivatives at r = 0 are taken to be 0.
+
+    Args:
+        gamma: One number or one for each feature, and not negative. A fit turns "scale" into
+            1 / (features × the variance of X), and "auto" into 1 / features.
+    """
 
     def profile(self, squared: Array) -> Array:
         return _radial(squared, lambda _: 1, lambda _: 1, 2)
@@ -85,7 +105,12 @@ class Laplacian(DistanceKernel):
 
 @built_in
 class Matern32(DistanceKernel):
-    """(1 + √3 r) exp(-√3 r)."""
+    """k(x, z) = (1 + √3 r) exp(-√3 r), where r² = Σ gamma (x - z)².
+
+    Args:
+        gamma: One number or one for each feature, and not negative. A fit turns "scale" into
+            1 / (features × the variance of X), and "auto" into 1 / features.
+    """
 
     lipschitz = 1.5
 
@@ -95,7 +120,12 @@ class Matern32(DistanceKernel):
 
 @built_in
 class Matern52(DistanceKernel):
-    """(1 + √5 r + 5 r² / 3) exp(-√5 r)."""
+    """k(x, z) = (1 + √5 r + 5 r² / 3) exp(-√5 r), where r² = Σ gamma (x - z)².
+
+    Args:
+        gamma: One number or one for each feature, and not negative. A fit turns "scale" into
+            1 / (features × the variance of X), and "auto" into 1 / features.
+    """
 
     lipschitz = 5 / 6
 

@@ -5,7 +5,6 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,9 +20,9 @@ from jaxsvm.model.scoring import predict
 from jaxsvm.selection.cross_validation import CrossValidation, Folds
 from jaxsvm.solver.plan import Plan
 from jaxsvm.status import ConvergenceWarning, Status
-from jaxsvm.validation import Checks, Table, Vector
+from jaxsvm.validation import Checks, Matrix, Table, Vector
 
-DEFAULT_CS = (0.1, 1.0, 10.0, 100.0)
+DEFAULT_CS = (0.1, 1.0, 10.0, 100.0)  # the decades in which the best C of scaled data usually lies
 
 
 @dataclass(frozen=True)
@@ -41,14 +40,17 @@ class GridScores:
 
     @property
     def best_score(self) -> float:
+        """The highest mean."""
         return float(self.mean[self._best])
 
     @property
     def best_kernel(self) -> Kernel:
+        """The kernel of the highest mean."""
         return self.kernels[self._best[0]]
 
     @property
     def best_C(self) -> float:
+        """The C of the highest mean."""
         return self.Cs[self._best[1]]
 
     @property
@@ -73,7 +75,7 @@ def grid_search(
     sample_weight: Vector | None = None,
     class_weight: dict | str | None = None,
     multiclass: str = "ovo",
-    score: Callable[[Model, Any, Any, Any], float] | None = None,
+    score: Callable[[Model, Matrix, np.ndarray, np.ndarray], float] | None = None,
     seed: int = 0,
     tol: float = 1e-3,
     max_iter: int | None = None,
@@ -85,13 +87,25 @@ def grid_search(
 ) -> GridScores:
     """Score every kernel with every C on held-out rows.
 
-    Cs: by default 0.1, 1, 10 and 100. nu-SVC has no C to vary, so its one value is 1.
-    folds: a number of folds, shuffled by `seed` and stratified, or pairs of (train, test) indices.
-    task: "svc", "svr" with its `epsilon`, or "nu_svc" or "nu_svr" with their `nu`.
-    score: `score(model, X_test, y_test, test_weights)`, where higher is better. The default is
-        accuracy or R². Several threads may call it at once.
-    time_limit: seconds for the whole search. Fits that it cuts short score NaN.
-    The other arguments are those of `fit_svc`.
+    Args:
+        kernels: One kernel, or those to compare.
+        X: Dense or sparse rows, or the Gram matrix if the kernel is `Precomputed()`.
+        y: A label or target for each row.
+        Cs: By default 0.1, 1, 10 and 100. nu-SVC has no C to vary, so its one value is 1.
+        folds: A number of shuffled, stratified folds, or pairs of (train, test) indices.
+        task: "svc", "svr", "nu_svc" or "nu_svr".
+        epsilon: That of "svr".
+        nu: That of "nu_svc" and "nu_svr".
+        sample_weight: Weighs the rows, in the fits and in the scores.
+        score: `score(model, X_test, y_test, test_weights)`, where higher is better. The default is
+            accuracy or R². Several threads may call it at once.
+        seed: Chooses the folds.
+        time_limit: Seconds for the whole search. Fits that it cuts short score NaN.
+        class_weight, multiclass, tol, max_iter, memory_budget, progress, compile, plan: As for
+            `fit_svc`.
+
+    Returns:
+        `GridScores`, with each fold's score and the best kernel and C.
     """
     kernels = (kernels,) if isinstance(kernels, Kernel | str) else tuple(kernels)
     if not kernels:
@@ -109,7 +123,7 @@ def grid_search(
 
     def evaluate(i: int, _: int, model: Model, __: object) -> float:
         test = data.test_rows(i)
-        if np.any(model.info.code == Status.TIME_LIMIT):  # type: ignore[union-attr]
+        if np.any(model.info.code == Status.TIME_LIMIT):
             return np.nan
         if not weight[test].any():
             raise ValueError(f"The test rows of fold {i % len(splits)} have no weight.")
@@ -124,9 +138,9 @@ def grid_search(
     return GridScores(kernels, tuple(map(float, Cs)), scores)
 
 
-def along_C(task: str, Cs: Any, epsilon: Any = None, nu: Any = None) -> list[Formulation]:
+def along_C(task: str, Cs: Vector, epsilon: float = 0.1, nu: float = 0.5) -> list[Formulation]:
     """A checked formulation for each C."""
-    build: dict[str, Callable[[Any], Formulation]] = {
+    build: dict[str, Callable[[float], Formulation]] = {
         "svc": CSVC,
         "svr": lambda C: SVR(C, epsilon),
         "nu_svc": lambda _: NuSVC(nu),
@@ -156,7 +170,7 @@ def report_failures(
         warnings.warn(f"In {len(short)} of {len(flat)} fits: {short[0]}", unconverged, stacklevel=3)
 
 
-def _checked(score: Any) -> Callable:
+def _checked(score: Callable[..., float]) -> Callable[..., float]:
     try:
         inspect.signature(score).bind(*range(4))
         if not hasattr(score, "get_metadata_routing"):  # scikit-learn's scorers take estimators
@@ -170,13 +184,13 @@ def _checked(score: Any) -> Callable:
 
 
 def _accuracy(
-    model: Model, X: Any, y: np.ndarray, weight: np.ndarray, compile: bool | None
+    model: Model, X: Matrix, y: np.ndarray, weight: np.ndarray, compile: bool | None
 ) -> float:
     return np.average(predict(model, X, compile=compile) == y, weights=weight)
 
 
 def _r_squared(
-    model: Model, X: Any, y: np.ndarray, weight: np.ndarray, compile: bool | None
+    model: Model, X: Matrix, y: np.ndarray, weight: np.ndarray, compile: bool | None
 ) -> float:
     y = y.astype(float)
     error = np.average((predict(model, X, compile=compile) - y) ** 2, weights=weight)

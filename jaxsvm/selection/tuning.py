@@ -1,12 +1,12 @@
 """C and a kernel's parameters, learned by descending the gradient of a cross-validated loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from scipy.optimize import minimize
 
@@ -14,6 +14,7 @@ from jaxsvm.backend import compiled
 from jaxsvm.backend.arrays import take
 from jaxsvm.backend.engine import under_transform
 from jaxsvm.backend.precision import float64
+from jaxsvm.backend.types import Array, Tree
 from jaxsvm.fit import fit_svc, fit_svr
 from jaxsvm.fit.training import Training
 from jaxsvm.kernels import Kernel
@@ -23,7 +24,7 @@ from jaxsvm.model.voting import opponents
 from jaxsvm.selection.cross_validation import CrossValidation, Folds
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.sparse import SparseRows
-from jaxsvm.validation import Checks, is_scipy
+from jaxsvm.validation import Checks, Table, Vector, is_scipy
 
 _REACH = 12.0  # no step of a line search may change a parameter by more than a factor exp(12)
 _NEVER_NEGATIVE = (jax.tree_util.GetAttrKey("gamma"), jax.tree_util.GetAttrKey("scale"))
@@ -44,14 +45,14 @@ class Tuned:
 
 def tune(
     kernel: Kernel,
-    X: Any,
-    y: Any,
+    X: Table,
+    y: Vector,
     C: float = 1.0,
     folds: Folds = 5,
     *,
     task: str = "svc",
     epsilon: float = 0.1,
-    sample_weight: Any = None,
+    sample_weight: Vector | None = None,
     class_weight: dict | str | None = None,
     spread: float = 2.0,
     steps: int = 40,
@@ -59,16 +60,29 @@ def tune(
     progress: bool | None = None,
     compile: bool | None = None,
 ) -> Tuned:
-    """Learn C and every parameter of the kernel by L-BFGS, starting from the values given.
+    """Learn C and every parameter of the kernel, by L-BFGS on a cross-validated loss.
 
     A classifier's loss is the log-loss of a sigmoid of its held-out scores, and a regression's is
     the logarithm of its held-out root mean square error. A parameter that starts positive is
     learned as its logarithm.
 
-    spread: how far a parameter, or its logarithm, is expected to move. It sets a Gaussian penalty,
-        which keeps many parameters from overfitting the folds. inf turns it off.
-    steps: the most steps of L-BFGS.
-    The other arguments are those of `grid_search`.
+    Args:
+        kernel: The kernel to start from.
+        X: Dense or sparse rows.
+        y: A label or target for each row.
+        C: The C to start from.
+        folds: A number of shuffled, stratified folds, or pairs of (train, test) indices.
+        task: "svc" or "svr".
+        epsilon: That of "svr". It is not learned.
+        spread: How far a parameter, or its logarithm, is expected to move. It sets a Gaussian
+            penalty, which keeps many parameters from overfitting the folds. `inf` turns it off.
+        steps: The most steps of L-BFGS.
+        seed: Chooses the folds.
+        sample_weight, class_weight, progress: As for `fit_svc`.
+        compile: As for `fit_svc`, in the fits on all rows. The gradient is always compiled.
+
+    Returns:
+        `Tuned`: the kernel, C, the model that they give on all rows, and the losses on the way.
     """
     if under_transform(kernel, X, y, C, sample_weight):
         raise TypeError("tune needs concrete arrays. Under a transform, differentiate fit_svc.")
@@ -92,14 +106,15 @@ def tune(
     rows = SparseRows.from_scipy(whole.X) if is_scipy(whole.X) else whole.X
     n_classes = None if whole.labels is None else whole.n_classes
     with float64(), Monitor(steps, progress) as monitor:
+        # The slope is that of the sigmoid. At 2, a row on its margin has probability 0.88.
         start = {"kernel": whole.kernel, "C": C, "slope": 2.0}
         data = jax.device_put((rows, whole.y, float(epsilon), _stack(whole, trainings, splits)))
 
-        def loss(moves: Any) -> tuple[Array, Any]:
+        def loss(moves: Tree) -> tuple[Array, Tree]:
             return compiled.trace(_loss_and_gradient, moves, start, data, n_classes=n_classes)
 
-        stiffness = 1 / (spread**2 * np.count_nonzero(whole.weight))
-        moves, losses = _descend(loss, start, stiffness, steps, monitor)
+        penalty = 1 / (spread**2 * np.count_nonzero(whole.weight))
+        moves, losses = _descend(loss, start, penalty, steps, monitor)
         best = jax.tree.map(lambda value: np.asarray(value)[()], _moved(start, moves))
     kernel, C = best["kernel"], float(best["C"])
     return Tuned(kernel, C, fit(kernel, C), losses)
@@ -117,15 +132,19 @@ def _stack(whole: Training, trainings: list[Training], splits: list) -> tuple[np
 
 
 def _descend(
-    loss: Any, start: Any, stiffness: float, steps: int, monitor: Monitor
-) -> tuple[Any, np.ndarray]:
+    loss: Callable[[Tree], tuple[Array, Tree]],
+    start: Tree,
+    penalty: float,
+    steps: int,
+    monitor: Monitor,
+) -> tuple[Tree, np.ndarray]:
     """The best moves from `start`, and the loss on the way."""
     origin, unravel = ravel_pytree(jax.tree.map(lambda value: np.zeros(np.shape(value)), start))
     seen: dict[bytes, float] = {}
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = loss(unravel(jnp.asarray(point)))
-        value, gradient = float(value), np.asarray(ravel_pytree(gradient)[0])
+        held_out, tree = loss(unravel(jnp.asarray(point)))
+        value, gradient = float(held_out), np.asarray(ravel_pytree(tree)[0])
         if not np.isfinite(value + gradient.sum()):
             if not seen:
                 raise ValueError(
@@ -134,7 +153,7 @@ def _descend(
                 )
             return max(seen.values()) + 1, 0 * point  # a fit failed: the line search backs off
         seen[point.tobytes()] = value
-        return value + stiffness * (point @ point) / 2, gradient + stiffness * point
+        return value + penalty * (point @ point) / 2, gradient + penalty * point
 
     def record(point: np.ndarray) -> None:
         if point.tobytes() in seen:
@@ -142,13 +161,14 @@ def _descend(
         monitor.solved()
 
     path = [np.asarray(origin)]
+    # Each evaluation fits every fold, and a change of 1e-4 in the loss is within the folds' noise.
     limits = {"maxiter": steps, "maxfun": 3 * steps, "maxls": 8, "ftol": 1e-4}
     minimize(objective, path[0], jac=True, method="L-BFGS-B", callback=record, options=limits)
     return unravel(jnp.asarray(path[-1])), np.array([seen[point.tobytes()] for point in path])
 
 
-def _moved(start: Any, moves: Any) -> Any:
-    def move(path: tuple, value: Any, step: Array) -> Any:
+def _moved(start: Tree, moves: Tree) -> Tree:
+    def move(path: tuple, value: Array, step: Array) -> Array:
         known = path[-1] in _NEVER_NEGATIVE
         if not known and not jnp.issubdtype(jnp.result_type(value), jnp.floating):
             return value
@@ -159,7 +179,7 @@ def _moved(start: Any, moves: Any) -> Any:
 
 
 @jax.value_and_grad
-def _loss_and_gradient(moves: Any, start: Any, data: tuple, n_classes: int | None) -> Array:
+def _loss_and_gradient(moves: Tree, start: Tree, data: tuple, n_classes: int | None) -> Array:
     X, y, epsilon, folds = data
     kernel, C, slope = (_moved(start, moves)[name] for name in ("kernel", "C", "slope"))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -13,13 +13,17 @@ from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.model import CLASSIFIERS, Model
 from jaxsvm.sparse import SparseRows
+from jaxsvm.status import FitInfo
+from jaxsvm.validation import Matrix
+
+_Estimator = TypeVar("_Estimator", bound="FittedAttributes")
 
 
-def fitted_attribute(compute: Callable[[Any, Model], Any]) -> property:
+def fitted_attribute(compute: Callable[[_Estimator, Model], Matrix]) -> property:
     """An array worked out on first use, and read-only, as a change would not reach the model."""
 
     @functools.wraps(compute)
-    def get(estimator: Any) -> Any:
+    def get(estimator: _Estimator) -> Matrix:
         model = estimator._fitted_model()
         # The model's own cache goes when the model does, and stays out of pickles.
         if compute.__name__ not in model.prepared:
@@ -45,7 +49,7 @@ class FittedAttributes:
             check_is_fitted(self)
         return self.model_
 
-    def _in_format_of_X(self, matrix: Any) -> Any:
+    def _in_format_of_X(self, matrix: Matrix) -> Matrix:
         if not self._sparse:
             return np.asarray(matrix, float, order="C")
         as_array = get_config()["sparse_interface"] == "sparray"
@@ -54,12 +58,12 @@ class FittedAttributes:
         )
 
     @fitted_attribute
-    def support_(self, model: Model) -> Any:
+    def support_(self, model: Model) -> np.ndarray:
         """The training rows that are support vectors, class by class."""
-        return model.support[_by_class(model)].astype(np.int32)
+        return np.array(model.support[_by_class(model)], np.int32)
 
     @fitted_attribute
-    def support_vectors_(self, model: Model) -> Any:
+    def support_vectors_(self, model: Model) -> Matrix:
         """X[support_]. It is empty for a precomputed kernel or a function of two matrices."""
         if isinstance(model.kernel, Precomputed):
             return np.empty((0, 0))
@@ -67,23 +71,23 @@ class FittedAttributes:
         return self._in_format_of_X(rows.to_scipy() if isinstance(rows, SparseRows) else rows)
 
     @fitted_attribute
-    def n_support_(self, model: Model) -> Any:
+    def n_support_(self, model: Model) -> np.ndarray:
         """The number of support vectors of each class."""
         classes = len(model.classes) if model.task in CLASSIFIERS else 1
         return np.bincount(_class_indices(model), minlength=classes).astype(np.int32)
 
     @fitted_attribute
-    def dual_coef_(self, model: Model) -> Any:
+    def dual_coef_(self, model: Model) -> Matrix:
         """The signed coefficients: one row, or one fewer than the classes, as in LIBSVM."""
         return self._in_format_of_X(np.atleast_2d(model.dual_coef[_by_class(model)].T))
 
     @fitted_attribute
-    def intercept_(self, model: Model) -> Any:
+    def intercept_(self, model: Model) -> np.ndarray:
         """The constant in each binary problem's score."""
         return np.array(model.intercept, float, ndmin=1)
 
     @fitted_attribute
-    def coef_(self, model: Model) -> Any:
+    def coef_(self, model: Model) -> Matrix:
         """The normal of each binary problem's hyperplane. Linear kernel only."""
         if not is_linear(model.kernel):
             raise AttributeError("coef_ is only available when using a linear kernel")
@@ -95,19 +99,19 @@ class FittedAttributes:
         return int(not np.all(self._fit_info().converged))
 
     @property
-    def n_iter_(self) -> Any:
+    def n_iter_(self) -> np.ndarray | int:
         """The solver's steps. A classifier has a count for each pair of classes."""
         steps = self._fit_info().iterations
         return np.array(steps, np.int32, ndmin=1) if self.model_.task in CLASSIFIERS else int(steps)
 
-    def _fit_info(self) -> Any:
+    def _fit_info(self) -> FitInfo:
         return self._fitted_model().info
 
 
 def _class_indices(model: Model) -> np.ndarray:
     if model.multiclass:
-        return model.support_class.astype(int)
-    return ((model.dual_coef > 0) & (model.task in CLASSIFIERS)).astype(int)
+        return np.array(model.support_class, int)
+    return np.array((model.dual_coef > 0) & (model.task in CLASSIFIERS), int)
 
 
 def _by_class(model: Model) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import numpy as np
 import scipy.sparse
@@ -12,14 +12,17 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.validation import validate_data
 
+from jaxsvm.backend.types import Array
 from jaxsvm.fit import train
 from jaxsvm.fit.formulations import Formulation
 from jaxsvm.fit.training import Options
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.base import Parameter
 from jaxsvm.kernels.engines import compile_option
 from jaxsvm.model import Model
 from jaxsvm.sklearn.attributes import FittedAttributes
 from jaxsvm.sklearn.kernel_parameter import (
+    KernelParameter,
     call_matrix_function,
     count_rows,
     is_matrix_function,
@@ -29,16 +32,21 @@ from jaxsvm.sklearn.kernel_parameter import (
     with_parameter,
 )
 from jaxsvm.status import FitInterrupted, Status
-from jaxsvm.validation import Checks
+from jaxsvm.validation import Checks, Matrix, Table, Vector
 
 DEFAULT_CACHE_SIZE = int(Options.memory_budget) // 2**20  # MiB: the same budget as a plain fit
 _FLOATS = (np.float64, np.float32)
+
+RandomState: TypeAlias = int | np.random.RandomState | None
 
 
 class BaseSVM(FittedAttributes, BaseEstimator):
     """A subclass stores its parameters, and defines `_formulation`."""
 
-    kernel: Any
+    kernel: KernelParameter
+    degree: int
+    gamma: Parameter
+    coef0: float
     tol: float
     cache_size: float
     verbose: bool | int
@@ -48,11 +56,16 @@ class BaseSVM(FittedAttributes, BaseEstimator):
 
     _flags: ClassVar[tuple[str, ...]] = ("shrinking", "warm_start")
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the model. A row of weight k counts as k copies of it.
+    def fit(self, X: Table, y: Vector, sample_weight: Vector | None = None) -> Self:
+        """Fit the model. If that raises an error, the estimator stays as it was.
 
-        X is dense or sparse, or the Gram matrix if the kernel is "precomputed". If the fit raises
-        an error, the estimator stays as it was.
+        Args:
+            X: Dense or sparse rows, or the Gram matrix if the kernel is "precomputed".
+            y: A label or target for each row.
+            sample_weight: A row of weight k counts as k copies of it.
+
+        Returns:
+            The estimator.
         """
         before = dict(vars(self))
         try:
@@ -94,7 +107,9 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         tags.input_tags.sparse = not tags.input_tags.pairwise
         return tags
 
-    def _prepare(self, X: Any, y: Any, sample_weight: Any) -> tuple[Kernel, Any, Any, dict]:
+    def _prepare(
+        self, X: Table, y: Vector, sample_weight: Vector | None
+    ) -> tuple[Kernel, Matrix, Vector, dict]:
         """Check the input and record what it is like. Returns the arguments of the fit."""
         kernel, options = kernel_of(self), self._options()
         options["compile"] = compile_option(self.compile, X)
@@ -112,7 +127,7 @@ class BaseSVM(FittedAttributes, BaseEstimator):
 
         self.shape_fit_ = getattr(X, "shape", (rows,))
         self._sparse = scipy.sparse.issparse(X) and not self._matrix_function
-        if self._matrix_function:
+        if is_matrix_function(self.kernel):
             X = call_matrix_function(self.kernel, X, X)
         return kernel, X, y, options
 
@@ -137,11 +152,11 @@ class BaseSVM(FittedAttributes, BaseEstimator):
             "progress": bool(self.verbose),
         }
 
-    def _earlier_model(self, rows: int, y: Any) -> Model | None:
+    def _earlier_model(self, rows: int, y: Vector) -> Model | None:
         """The last fit, if it can be a start for this one. Any start leads to the same optimum."""
         return self.model_ if self.__sklearn_is_fitted__() and self.shape_fit_[0] <= rows else None
 
-    def _checked_X(self, X: Any, reset: bool) -> Any:
+    def _checked_X(self, X: Table, reset: bool) -> Matrix:
         """Record or compare X's width and names. The fit or the scoring checks its values."""
         plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype in _FLOATS
         # scikit-learn's checks take longer than a small fit's solver, and have nothing to do here.
@@ -154,26 +169,27 @@ class BaseSVM(FittedAttributes, BaseEstimator):
             self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
         )
 
-    def _checked_y(self, y: Any) -> Any:
+    def _checked_y(self, y: Vector) -> Vector:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
 
-    def _scored(self, score: Callable[..., np.ndarray], X: Any) -> np.ndarray:
+    def _scored(self, score: Callable[..., Array], X: Table) -> np.ndarray:
         """The result of one of the scoring functions."""
         model, compile = self._fitted_model(), compile_option(self.compile, X)
         if self._matrix_function:
             function, training_rows = self._matrix_function
-            return score(model, call_matrix_function(function, X, training_rows), compile=compile)
-        X = self._checked_X(X, reset=False)
-        if not self._sparse and scipy.sparse.issparse(X):
-            name = type(self).__name__
-            raise ValueError(f"cannot use sparse input in {name!r} trained on dense data")
-        return score(model, X, compile=compile)
+            X = call_matrix_function(function, X, training_rows)
+        else:
+            X = self._checked_X(X, reset=False)
+            if not self._sparse and scipy.sparse.issparse(X):
+                name = type(self).__name__
+                raise ValueError(f"cannot use sparse input in {name!r} trained on dense data")
+        return cast(np.ndarray, score(model, X, compile=compile))
 
 
-def _checked_weights(sample_weight: Any, rows: int) -> Any:
+def _checked_weights(sample_weight: Vector | None, rows: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
     given = np.asarray(sample_weight)

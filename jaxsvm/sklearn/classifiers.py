@@ -11,11 +11,13 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from jaxsvm.fit import formulations
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.base import Parameter
 from jaxsvm.labels import encode, plain_labels
 from jaxsvm.model import Model, scoring
 from jaxsvm.sklearn.attributes import fitted_attribute
-from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
-from jaxsvm.validation import Checks
+from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM, RandomState
+from jaxsvm.sklearn.kernel_parameter import KernelParameter
+from jaxsvm.validation import Checks, Matrix, Table, Vector
 
 _FEW_CLASSES = 10  # scikit-learn never takes this many for a regression target
 
@@ -27,11 +29,13 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
     class_weight: dict | str | None
     decision_function_shape: str
     break_ties: bool
-    random_state: Any
+    random_state: RandomState
+    classes_: np.ndarray
+    class_weight_: np.ndarray
 
     _flags = (*BaseSVM._flags, "break_ties")
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Table) -> np.ndarray:
         """The score, positive for the second of two classes.
 
         With more classes: a score for each class, or for each pair if the shape is "ovo".
@@ -40,13 +44,13 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         score = scoring.binary_scores if by_pair else scoring.decision_function
         return self._scored(score, X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The class with the highest score, or the most probable one if `probability` was on."""
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         return self._scored(scoring.predict, X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Table, y: Vector, sample_weight: Vector | None = None) -> float:
         """The share of rows whose class is predicted."""
         return super().score(X, plain_labels(y), sample_weight)
 
@@ -60,7 +64,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return True
 
     @available_if(_check_probabilities)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Table) -> np.ndarray:
         """The probability of each of `classes_`."""
         if self._fitted_model().calibration is None:
             raise NotFittedError(
@@ -69,22 +73,24 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return self._scored(scoring.predict_proba, X)
 
     @available_if(_check_probabilities)
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Table) -> np.ndarray:
         """The logarithm of `predict_proba`."""
         return np.log(self.predict_proba(X))
 
     @fitted_attribute
-    def probA_(self, model: Model) -> Any:
+    def probA_(self, model: Model) -> np.ndarray:
         """LIBSVM's A: the first of a pair has probability 1 / (1 + exp(A f + B)) at its score f."""
         return np.empty(0) if model.calibration is None else -np.ravel(model.calibration[0])
 
     @fitted_attribute
-    def probB_(self, model: Model) -> Any:
+    def probB_(self, model: Model) -> np.ndarray:
         """LIBSVM's B. With two classes, f is the negative of `decision_function`."""
         sign = -1 if model.multiclass else 1
         return np.empty(0) if model.calibration is None else sign * np.ravel(model.calibration[1])
 
-    def _prepare(self, X: Any, y: Any, sample_weight: Any) -> tuple[Kernel, Any, Any, dict]:
+    def _prepare(
+        self, X: Table, y: Vector, sample_weight: Vector | None
+    ) -> tuple[Kernel, Matrix, Vector, dict]:
         kernel, X, y, options = super()._prepare(X, y, sample_weight)
         if self.class_weight is not None:
             index, labels = encode(y, X.shape[0], None, Checks())
@@ -99,7 +105,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def _adopt(self, model: Model) -> None:
         super()._adopt(model)
-        self.classes_ = model.classes
+        self.classes_ = np.asarray(model.classes)
         if self.class_weight is None:
             self.class_weight_ = np.ones(len(self.classes_))
 
@@ -119,11 +125,11 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             raise ValueError(f"decision_function_shape must be 'ovr' or 'ovo', but is {shape!r}.")
         return super()._options()
 
-    def _earlier_model(self, rows: int, y: Any) -> Model | None:
+    def _earlier_model(self, rows: int, y: Vector) -> Model | None:
         model = super()._earlier_model(rows, y)
         return model if model and np.array_equal(self.classes_, np.unique(y)) else None
 
-    def _checked_y(self, y: Any) -> Any:
+    def _checked_y(self, y: Vector) -> Vector:
         y = super()._checked_y(plain_labels(y))
         # Small whole numbers pass scikit-learn's check, which is slow next to a small fit.
         if not (y.dtype.kind in "biu" and y.size and int(y.max()) - int(y.min()) < _FEW_CLASSES):
@@ -132,19 +138,29 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
 
 class SVC(BaseClassifier):
-    """Support vector classification, with the parameters and attributes of `sklearn.svm.SVC`.
+    """Support vector classification.
 
-    `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
-    `compile` is True for XLA and False for NumPy. After a fit, `model_` is the `jaxsvm.Model`.
+    The parameters and attributes are those of `sklearn.svm.SVC`, apart from these.
+
+    Args:
+        kernel: A name or a function of two matrices, as there, or one of `jaxsvm.kernels`.
+        cache_size: MiB for cached kernel rows and factorised blocks.
+        shrinking: Accepted, and ignored: the solver chooses.
+        verbose: Whether a long fit shows a progress bar.
+        warm_start: Whether a fit starts from the last one.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Attributes:
+        model_: The fitted `jaxsvm.Model`.
     """
 
     def __init__(
         self,
         *,
         C: float = 1.0,
-        kernel: Any = "rbf",
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
-        gamma: Any = "scale",
+        gamma: Parameter = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
         probability: bool | str = False,
@@ -155,7 +171,7 @@ class SVC(BaseClassifier):
         max_iter: int = -1,
         decision_function_shape: str = "ovr",
         break_ties: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         warm_start: bool = False,
         compile: bool | None = None,
     ) -> None:
@@ -182,15 +198,29 @@ class SVC(BaseClassifier):
 
 
 class NuSVC(BaseClassifier):
-    """`SVC` with at most a fraction nu of the rows inside the margin, as `sklearn.svm.NuSVC`."""
+    """Classification with at most a fraction nu of the rows inside the margin.
+
+    The parameters and attributes are those of `sklearn.svm.NuSVC`, apart from these.
+
+    Args:
+        kernel: A name or a function of two matrices, as there, or one of `jaxsvm.kernels`.
+        cache_size: MiB for cached kernel rows and factorised blocks.
+        shrinking: Accepted, and ignored: the solver chooses.
+        verbose: Whether a long fit shows a progress bar.
+        warm_start: Whether a fit starts from the last one.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Attributes:
+        model_: The fitted `jaxsvm.Model`.
+    """
 
     def __init__(
         self,
         *,
         nu: float = 0.5,
-        kernel: Any = "rbf",
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
-        gamma: Any = "scale",
+        gamma: Parameter = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
         probability: bool | str = False,
@@ -201,7 +231,7 @@ class NuSVC(BaseClassifier):
         max_iter: int = -1,
         decision_function_shape: str = "ovr",
         break_ties: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         warm_start: bool = False,
         compile: bool | None = None,
     ) -> None:

@@ -7,8 +7,8 @@ import numbers
 import time
 import traceback
 import warnings
-from collections.abc import Collection
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from scipy.stats import rankdata
@@ -32,14 +32,25 @@ from jaxsvm.labels import plain_labels
 from jaxsvm.model import Model
 from jaxsvm.selection import DEFAULT_CS, along_C, report_failures
 from jaxsvm.selection.cross_validation import CrossValidation
-from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE
+from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM, RandomState
 from jaxsvm.sklearn.classifiers import SVC
-from jaxsvm.sklearn.kernel_parameter import count_rows, kernel_of
+from jaxsvm.sklearn.kernel_parameter import KernelParameter, count_rows, kernel_of
 from jaxsvm.sklearn.regressors import SVR
 from jaxsvm.sklearn.routing import Metadata, Routed, Scorer, route, search_router, take_rows
-from jaxsvm.validation import Checks
+from jaxsvm.validation import Checks, Table, Vector
 
-_GAMMA_FACTORS = (0.1, 0.3, 1.0, 3.0)  # of gamma="scale"
+_GAMMA_FACTORS = (0.1, 0.3, 1.0, 3.0)  # of gamma="scale", near which the best usually lies
+
+
+class CrossValidator(Protocol):
+    """One of scikit-learn's splitters, which share no base class."""
+
+    def get_n_splits(self, X: Table, y: Vector, groups: Vector, /) -> int: ...
+
+
+Splitter: TypeAlias = int | CrossValidator | Iterable[tuple[Vector, Vector]] | None
+Scoring: TypeAlias = str | Scorer | Collection[str] | Mapping[str, str | Scorer] | None
+Refit: TypeAlias = bool | str | Callable[[dict], int]
 
 
 class _Scored(NamedTuple):
@@ -55,16 +66,27 @@ def _of_best(name: str) -> property:
 class BaseGridSVM(BaseEstimator):
     """A subclass stores its parameters. Those that `_estimator_class` has too pass to it."""
 
-    Cs: Any
-    gammas: Any
-    kernel: Any
-    cv: Any
-    scoring: Any
-    refit: Any
-    verbose: Any
+    Cs: Vector
+    gammas: Vector | None
+    kernel: KernelParameter
+    cv: Splitter
+    scoring: Scoring
+    refit: Refit
+    verbose: bool | int | None
     compile: bool | None = None  # for estimators that were pickled without it
 
-    _estimator_class: ClassVar[Any]
+    # Set by `fit`, as in `GridSearchCV`.
+    cv_results_: dict[str, Any]
+    best_estimator_: SVC | SVR
+    best_params_: dict[str, Any]
+    best_score_: float
+    best_index_: int
+    scorer_: Scorer | dict[str, Scorer]
+    multimetric_: bool
+    n_splits_: int
+    refit_time_: float
+
+    _estimator_class: ClassVar[type[SVC] | type[SVR]]
     _task: ClassVar[str]
 
     # The search's own requests stand for those of its estimator, which the caller cannot reach.
@@ -78,13 +100,25 @@ class BaseGridSVM(BaseEstimator):
     n_iter_ = _of_best("n_iter_")
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **metadata: object
+        self,
+        X: Table,
+        y: Vector,
+        sample_weight: Vector | None = None,
+        groups: Vector | None = None,
+        **metadata: object,
     ) -> Self:
-        """Score the grid and fit its best point.
+        """Score the grid and fit its best point. After an error, the estimator stays as it was.
 
-        `sample_weight` goes to the fits and the scorers, and `groups` to the splitter. With
-        metadata routing on, these and any other `metadata` go wherever they are requested.
-        If the fit raises an error, the estimator stays as it was.
+        Args:
+            X: Dense or sparse rows, or the Gram matrix if the kernel is "precomputed".
+            y: A label or target for each row.
+            sample_weight: Goes to the fits and the scorers.
+            groups: Goes to the splitter.
+            **metadata: Needs metadata routing, with which these and the two above go wherever they
+                are requested.
+
+        Returns:
+            The estimator.
         """
         template = self._estimator()
         scorers = _scorers(template, self.scoring)
@@ -120,14 +154,16 @@ class BaseGridSVM(BaseEstimator):
         self.__dict__ = kept | found
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The prediction of `best_estimator_`."""
         return self._best().predict(X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, **metadata: object) -> float:
+    def score(
+        self, X: Table, y: Vector, sample_weight: Vector | None = None, **metadata: object
+    ) -> float:
         """The score of `best_estimator_`, by the measure that chose it."""
         best = self._best()
-        name = self.refit if self.multimetric_ else "score"
+        name = str(self.refit) if self.multimetric_ else "score"
         scorers = self.scorer_ if isinstance(self.scorer_, dict) else {"score": self.scorer_}
         key = name if name in scorers else "score"  # one function may return several scores
         routed = route(self, "score", {key: scorers[key]}, sample_weight=sample_weight, **metadata)
@@ -146,13 +182,13 @@ class BaseGridSVM(BaseEstimator):
         tags.input_tags = self._estimator().__sklearn_tags__().input_tags
         return tags
 
-    def _best(self) -> Any:
+    def _best(self) -> SVC | SVR:
         check_is_fitted(self, "cv_results_")
         if "best_estimator_" not in vars(self):
             raise AttributeError("With refit=False there is no model: fit one with best_params_.")
         return self.best_estimator_
 
-    def _estimator(self) -> Any:
+    def _estimator(self) -> SVC | SVR:
         shared = inspect.signature(self._estimator_class).parameters.keys() & vars(self).keys()
         return self._estimator_class(**{name: getattr(self, name) for name in shared})
 
@@ -175,13 +211,16 @@ class BaseGridSVM(BaseEstimator):
         return [{"kernel__gamma" if is_object else "gamma": gamma} for gamma in gammas]
 
     def _search(
-        self, template: Any, scorers: dict[str, Scorer], X: Any, y: Any, routed: Routed
+        self, template: SVC | SVR, scorers: dict[str, Scorer], X: Table, y: Vector, routed: Routed
     ) -> tuple[list[dict[str, Any]], list[list[Outcome]]]:
         """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
-        formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", None))
+        formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", 0.0))
         sample_weight = routed.fit.get("sample_weight")
-        targets, (kernel, rows, y, given) = plain_labels(y), template._prepare(X, y, sample_weight)
-        class_weight = given.get("class_weight")
+        targets, (kernel, rows, y, settings) = (
+            plain_labels(y),
+            template._prepare(X, y, sample_weight),
+        )
+        class_weight = settings.get("class_weight")
         if class_weight and template.class_weight == "balanced":
             class_weight = "balanced"  # for each fold anew
         X, targets = indexable(X, targets)  # as the caller gave them
@@ -193,16 +232,20 @@ class BaseGridSVM(BaseEstimator):
         grid = self._kernel_grid(whole)
         templates = [copy.copy(template).set_params(**point) for point in grid]
         trainings = data.trainings(list(map(kernel_of, templates)))
-        split, tol = split_task(self._task, whole), Checks().number(given["tol"], "tol")
+        split, tol = split_task(self._task, whole), Checks().number(settings["tol"], "tol")
         options = Options(
-            given["memory_budget"], given["max_iter"], progress=False, compile=given["compile"]
+            settings["memory_budget"],
+            settings["max_iter"],
+            progress=False,
+            compile=settings["compile"],
         )
         config = get_config()
 
         def evaluate(i: int, j: int, model: Model, shortfalls: list[Shortfall]) -> _Scored:
-            if "seed" in given:
-                fitted_by = formulations[j], trainings[i], split, tol, options
-                model, more = calibrate(model, *fitted_by, given["seed"])
+            if "seed" in settings:
+                model, more = calibrate(
+                    model, formulations[j], trainings[i], split, tol, options, settings["seed"]
+                )
                 shortfalls += more
             began, test = time.perf_counter(), data.test_rows(i)
             estimator = copy.copy(templates[i // len(splits)])
@@ -226,9 +269,17 @@ class BaseGridSVM(BaseEstimator):
 class SVCCV(ClassifierMixin, BaseGridSVM):
     """`GridSearchCV(SVC(), {"C": Cs, "gamma": gammas})`, with the same attributes, but sooner.
 
-    `gammas` defaults to four values around "scale". `verbose=None` shows a progress bar in a
-    terminal or a notebook. The other parameters are those of `GridSearchCV` and of `SVC`.
+    `cv`, `scoring` and `refit` are those of `GridSearchCV`. The other parameters are those of
+    `SVC`, apart from these.
+
+    Args:
+        Cs: The values of C to try.
+        gammas: The values of gamma to try. By default, four around "scale".
+        verbose: Whether to show a progress bar. By default it shows in a terminal or a notebook.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
     """
+
+    best_estimator_: SVC
 
     _estimator_class, _task = SVC, "svc"
     classes_ = _of_best("classes_")
@@ -236,13 +287,13 @@ class SVCCV(ClassifierMixin, BaseGridSVM):
 
     def __init__(
         self,
-        Cs: Any = DEFAULT_CS,
-        gammas: Any = None,
+        Cs: Vector = DEFAULT_CS,
+        gammas: Vector | None = None,
         *,
-        cv: Any = 5,
-        scoring: Any = None,
-        refit: Any = True,
-        kernel: Any = "rbf",
+        cv: Splitter = 5,
+        scoring: Scoring = None,
+        refit: Refit = True,
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
         coef0: float = 0.0,
         probability: bool = False,
@@ -252,7 +303,7 @@ class SVCCV(ClassifierMixin, BaseGridSVM):
         verbose: bool | int | None = None,
         max_iter: int = -1,
         decision_function_shape: str = "ovr",
-        random_state: Any = None,
+        random_state: RandomState = None,
         compile: bool | None = None,
     ) -> None:
         self.Cs = Cs
@@ -273,36 +324,48 @@ class SVCCV(ClassifierMixin, BaseGridSVM):
         self.random_state = random_state
         self.compile = compile
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Table) -> np.ndarray:
         """The scores of `best_estimator_`."""
         return self._best().decision_function(X)
 
     @available_if(lambda search: search.probability)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Table) -> np.ndarray:
         """The probability of each of `classes_`."""
         return self._best().predict_proba(X)
 
     @available_if(lambda search: search.probability)
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Table) -> np.ndarray:
         """The logarithm of `predict_proba`."""
         return self._best().predict_log_proba(X)
 
 
 class SVRCV(RegressorMixin, BaseGridSVM):
-    """`GridSearchCV(SVR(), {"C": Cs, "gamma": gammas})`. `SVCCV` describes the parameters."""
+    """`GridSearchCV(SVR(), {"C": Cs, "gamma": gammas})`, with the same attributes, but sooner.
+
+    `cv`, `scoring` and `refit` are those of `GridSearchCV`. The other parameters are those of
+    `SVR`, apart from these.
+
+    Args:
+        Cs: The values of C to try.
+        gammas: The values of gamma to try. By default, four around "scale".
+        verbose: Whether to show a progress bar. By default it shows in a terminal or a notebook.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+    """
+
+    best_estimator_: SVR
 
     _estimator_class, _task = SVR, "svr"
     score = BaseGridSVM.score
 
     def __init__(
         self,
-        Cs: Any = DEFAULT_CS,
-        gammas: Any = None,
+        Cs: Vector = DEFAULT_CS,
+        gammas: Vector | None = None,
         *,
-        cv: Any = 5,
-        scoring: Any = None,
-        refit: Any = True,
-        kernel: Any = "rbf",
+        cv: Splitter = 5,
+        scoring: Scoring = None,
+        refit: Refit = True,
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
         coef0: float = 0.0,
         epsilon: float = 0.1,
@@ -328,7 +391,7 @@ class SVRCV(RegressorMixin, BaseGridSVM):
         self.compile = compile
 
 
-def _scorers(estimator: Any, scoring: Any) -> dict[str, Scorer]:
+def _scorers(estimator: BaseSVM, scoring: Scoring) -> dict[str, Scorer]:
     if not isinstance(scoring, dict | list | tuple | set):
         return {"score": check_scoring(estimator, scoring)}
     check_scoring(estimator, scoring)
@@ -337,7 +400,11 @@ def _scorers(estimator: Any, scoring: Any) -> dict[str, Scorer]:
 
 
 def _try_each(
-    scorers: dict[str, Scorer], estimator: Any, X: Any, y: Any, metadata: dict[str, Metadata]
+    scorers: dict[str, Scorer],
+    estimator: BaseSVM,
+    X: Table,
+    y: Vector,
+    metadata: dict[str, Metadata],
 ) -> tuple[dict[str, float], dict[str, Exception]]:
     """The scores and the errors, by name."""
     scores: dict[str, float] = {}
@@ -355,7 +422,7 @@ def _try_each(
 
 def _report_scorers(outcomes: list[list[Outcome]]) -> None:
     """Warn of each scorer that failed at times. One that always failed raises its error."""
-    scored = [fit.value for point in outcomes for fit in point if not fit.error]
+    scored = [fit.value for point in outcomes for fit in point if fit.value is not None]
     for name in dict.fromkeys(name for fit in scored for name in fit.errors):
         errors = [fit.errors[name] for fit in scored if name in fit.errors]
         if len(errors) == len(scored):
@@ -371,7 +438,7 @@ def _results(params: list[dict], outcomes: list[list[Outcome]]) -> tuple[dict[st
     names = list(dict.fromkeys(name for scores in fullest_first for name in scores))
     results: dict[str, Any] = {}
 
-    def summarise(name: str, table: Any) -> None:
+    def summarise(name: str, table: Table) -> None:
         results[f"mean_{name}"], results[f"std_{name}"] = np.mean(table, 1), np.std(table, 1)
 
     summarise("fit_time", [[fit.seconds for fit in point] for point in outcomes])

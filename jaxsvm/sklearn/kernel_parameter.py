@@ -2,12 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, TypeAlias, TypeGuard
 
+from jaxsvm.backend.types import Tree
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
-from jaxsvm.validation import as_rows
+from jaxsvm.kernels.base import Parameter
+from jaxsvm.validation import Matrix, Table, as_rows
 
-_NAMED: dict[str, Callable[[Any], Kernel]] = {
+MatrixFunction: TypeAlias = Callable[[Table, Table], Table]
+KernelParameter: TypeAlias = str | Kernel | MatrixFunction
+
+
+class HasKernel(Protocol):
+    """The parameters of an estimator that describe its kernel."""
+
+    kernel: KernelParameter
+    degree: int
+    gamma: Parameter
+    coef0: float
+
+
+_NAMED: dict[str, Callable[[HasKernel], Kernel]] = {
     "linear": lambda _: Linear(),
     "poly": lambda svm: Polynomial(svm.degree, svm.gamma, svm.coef0),
     "rbf": lambda svm: RBF(svm.gamma),
@@ -16,7 +31,7 @@ _NAMED: dict[str, Callable[[Any], Kernel]] = {
 }
 
 
-def kernel_of(estimator: Any) -> Kernel:
+def kernel_of(estimator: HasKernel) -> Kernel:
     """The kernel that an estimator's parameters describe."""
     kernel = estimator.kernel
     if isinstance(kernel, Kernel):
@@ -31,20 +46,21 @@ def kernel_of(estimator: Any) -> Kernel:
     )
 
 
-def is_matrix_function(kernel: Any) -> bool:
+def is_matrix_function(kernel: object) -> TypeGuard[MatrixFunction]:
     return callable(kernel) and not isinstance(kernel, Kernel | type)
 
 
-def is_precomputed(kernel: Any) -> bool:
+def is_precomputed(kernel: object) -> bool:
     return kernel == "precomputed" if isinstance(kernel, str) else isinstance(kernel, Precomputed)
 
 
-def count_rows(X: Any) -> int:
+def count_rows(X: Table) -> int:
     """The length of anything that a function of two matrices may take, such as a list of texts."""
     return X.shape[0] if hasattr(X, "shape") else len(X)
 
 
-def call_matrix_function(function: Callable, X: Any, Z: Any) -> Any:
+def call_matrix_function(function: MatrixFunction, X: Table, Z: Table) -> Matrix:
+    """`function(X, Z)`, checked to be a matrix of the right shape."""
     gram, expected = as_rows(function(X, Z), "kernel(X, Z)"), (count_rows(X), count_rows(Z))
     if gram.shape != expected:
         raise ValueError(
@@ -54,7 +70,7 @@ def call_matrix_function(function: Callable, X: Any, Z: Any) -> Any:
     return gram
 
 
-def nested_parameters(value: Any, name: str) -> dict[str, Any]:
+def nested_parameters(value: Tree, name: str) -> dict[str, Tree]:
     """Everything inside a kernel, under names such as kernel__left__gamma."""
     found = {}
     for key, inner in _contents(value).items():
@@ -63,7 +79,7 @@ def nested_parameters(value: Any, name: str) -> dict[str, Any]:
     return found
 
 
-def with_parameter(value: Any, name: str, new: Any, depth: int = 1) -> Any:
+def with_parameter(value: Tree, name: str, new: Tree, depth: int = 1) -> Tree:
     """A copy of a kernel in which one of its `nested_parameters` is `new`."""
     path, contents = name.split("__"), _contents(value)
     if depth == len(path):
@@ -76,7 +92,7 @@ def with_parameter(value: Any, name: str, new: Any, depth: int = 1) -> Any:
     return value | change if isinstance(value, dict) else value.replace(**change)
 
 
-def _contents(value: Any) -> dict[str, Any]:
+def _contents(value: Tree) -> dict[str, Tree]:
     if isinstance(value, Kernel):
         fields = dataclasses.fields(value)  # type: ignore[arg-type]
         return {field.name: getattr(value, field.name) for field in fields if field.repr}

@@ -1,29 +1,42 @@
 """OneClassSVM."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
 from jaxsvm.fit import formulations
+from jaxsvm.kernels.base import Parameter
 from jaxsvm.model import Model, scoring
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
+from jaxsvm.sklearn.kernel_parameter import KernelParameter
+from jaxsvm.validation import Table, Vector
 
 
 class OneClassSVM(OutlierMixin, BaseSVM):
-    """Outlier detection, with the parameters and attributes of `sklearn.svm.OneClassSVM`.
+    """Outlier detection: a region that leaves out at most a fraction nu of the rows.
 
-    `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
-    `compile` is True for XLA and False for NumPy. After a fit, `model_` is the `jaxsvm.Model`.
+    The parameters and attributes are those of `sklearn.svm.OneClassSVM`, apart from these.
+
+    Args:
+        kernel: A name or a function of two matrices, as there, or one of `jaxsvm.kernels`.
+        cache_size: MiB for cached kernel rows and factorised blocks.
+        shrinking: Accepted, and ignored: the solver chooses.
+        verbose: Whether a long fit shows a progress bar.
+        warm_start: Whether a fit starts from the last one.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Attributes:
+        model_: The fitted `jaxsvm.Model`.
     """
 
     def __init__(
         self,
         *,
-        kernel: Any = "rbf",
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
-        gamma: Any = "scale",
+        gamma: Parameter = "scale",
         coef0: float = 0.0,
         tol: float = 1e-3,
         nu: float = 0.5,
@@ -47,28 +60,28 @@ class OneClassSVM(OutlierMixin, BaseSVM):
         self.warm_start = warm_start
         self.compile = compile
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Table, y: Vector | None = None, sample_weight: Vector | None = None) -> Self:
         """Fit a region that leaves out at most a fraction nu of the rows. y is ignored."""
         return super().fit(X, y, sample_weight)
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Table) -> np.ndarray:
         """The score, which is negative for outliers."""
         return self._scored(scoring.decision_function, X)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: Table) -> np.ndarray:
         """The score without its intercept."""
         return self.decision_function(X) + self.offset_
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """1 for inliers and -1 for outliers."""
         return self._scored(scoring.predict, X)
 
     @fitted_attribute
-    def offset_(self, model: Model) -> Any:
+    def offset_(self, model: Model) -> np.ndarray:
         """`score_samples` less `decision_function`."""
         return -self.intercept_
 
-    def _checked_y(self, y: Any) -> None:
+    def _checked_y(self, y: Vector) -> None:
         return None
 
     def _formulation(self) -> formulations.Formulation:

@@ -1,36 +1,47 @@
 """SVR and NuSVR."""
 
-from typing import Any
-
 import numpy as np
 from sklearn.base import RegressorMixin
 
 from jaxsvm.fit import formulations
+from jaxsvm.kernels.base import Parameter
 from jaxsvm.model import scoring
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM
+from jaxsvm.sklearn.kernel_parameter import KernelParameter
+from jaxsvm.validation import Table
 
 
 class BaseRegressor(RegressorMixin, BaseSVM):
     """What SVR and NuSVR share."""
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The regression's value at each row."""
         return self._scored(scoring.predict, X)
 
 
 class SVR(BaseRegressor):
-    """Support vector regression, with the parameters and attributes of `sklearn.svm.SVR`.
+    """Support vector regression.
 
-    `kernel` may also be one of `jaxsvm.kernels`. With `warm_start`, a fit starts from the last one.
-    `compile` is True for XLA and False for NumPy. After a fit, `model_` is the `jaxsvm.Model`.
+    The parameters and attributes are those of `sklearn.svm.SVR`, apart from these.
+
+    Args:
+        kernel: A name or a function of two matrices, as there, or one of `jaxsvm.kernels`.
+        cache_size: MiB for cached kernel rows and factorised blocks.
+        shrinking: Accepted, and ignored: the solver chooses.
+        verbose: Whether a long fit shows a progress bar.
+        warm_start: Whether a fit starts from the last one.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Attributes:
+        model_: The fitted `jaxsvm.Model`.
     """
 
     def __init__(
         self,
         *,
-        kernel: Any = "rbf",
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
-        gamma: Any = "scale",
+        gamma: Parameter = "scale",
         coef0: float = 0.0,
         tol: float = 1e-3,
         C: float = 1.0,
@@ -61,16 +72,30 @@ class SVR(BaseRegressor):
 
 
 class NuSVR(BaseRegressor):
-    """`SVR` with at most a fraction nu of the rows outside the tube, as `sklearn.svm.NuSVR`."""
+    """Regression with at most a fraction nu of the rows outside the tube.
+
+    The parameters and attributes are those of `sklearn.svm.NuSVR`, apart from these.
+
+    Args:
+        kernel: A name or a function of two matrices, as there, or one of `jaxsvm.kernels`.
+        cache_size: MiB for cached kernel rows and factorised blocks.
+        shrinking: Accepted, and ignored: the solver chooses.
+        verbose: Whether a long fit shows a progress bar.
+        warm_start: Whether a fit starts from the last one.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Attributes:
+        model_: The fitted `jaxsvm.Model`.
+    """
 
     def __init__(
         self,
         *,
         nu: float = 0.5,
         C: float = 1.0,
-        kernel: Any = "rbf",
+        kernel: KernelParameter = "rbf",
         degree: int = 3,
-        gamma: Any = "scale",
+        gamma: Parameter = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
         tol: float = 1e-3,

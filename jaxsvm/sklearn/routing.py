@@ -82,7 +82,7 @@ def _key(scorer_name: str) -> str:
     return f"scorer_{scorer_name}"  # a scorer may be named "estimator" or "splitter"
 
 
-def _length(value: Any) -> int | None:
+def _length(value: object) -> int | None:
     if hasattr(value, "shape"):
         return value.shape[0] if value.shape else None
     return len(value) if isinstance(value, list | tuple | range) else None

@@ -8,26 +8,36 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.gram_matrix import gram
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, in_numpy
 from jaxsvm.sparse import SparseRows
-from jaxsvm.validation import Checks, as_rows, is_scipy
+from jaxsvm.validation import Checks, Matrix, Table, Vector, as_rows, is_scipy
 
-_TILE = 2048
+_TILE = 2048  # rows and columns of the Gram matrix at a time: 32 MiB
 _PLAIN_CALLS = 8  # pairs evaluated outside any transform, which is slow
 
+GramFunction = Callable[[Matrix, Matrix], Array]
 
-def check_kernel(kernel: Kernel, X: Any, *, semidefinite: bool = True, rtol: float = 1e-8) -> None:
-    """Raise AssertionError unless the kernel is fit for an SVM on the dense rows X.
 
-    Its Gram matrix must match its values pair by pair, be the same under `jit`, be symmetric and,
-    unless `semidefinite` is false, have no negative eigenvalue. Its gradient must be finite, at
-    x = z too.
+def check_kernel(
+    kernel: Kernel, X: Table, *, semidefinite: bool = True, rtol: float = 1e-8
+) -> None:
+    """Raise AssertionError unless a kernel is fit for an SVM on some rows.
+
+    Its Gram matrix must match its values pair by pair, be the same under `jit`, and be symmetric.
+    Its gradient must be finite, at x = z too.
+
+    Args:
+        kernel: The kernel to check.
+        X: A few dense rows. Every pair of them is evaluated.
+        semidefinite: Whether the Gram matrix must also have no negative eigenvalue.
+        rtol: The error allowed, relative to the largest kernel value.
     """
     X = as_rows(X).astype(float)
-    K = gram(kernel, X, X)  # given one set, `gram` would take symmetry for granted
+    K = np.asarray(gram(kernel, X, X))  # given one set, `gram` would assume symmetry
     with jax.enable_x64(True):
         values, gradients, traced = jax.device_get(_pairwise(kernel, X))
         plain = np.array([kernel(x, z) for x, z in zip(X[:_PLAIN_CALLS], X[::-1], strict=False)])
@@ -48,13 +58,23 @@ def check_kernel(kernel: Kernel, X: Any, *, semidefinite: bool = True, rtol: flo
 
 
 @jax.jit
-def _pairwise(kernel: Kernel, X: Any) -> Any:
+def _pairwise(kernel: Kernel, X: Array) -> tuple[Array, Array, Array]:
     pair = jax.value_and_grad(lambda x, z: kernel(x, z))
     return *jax.vmap(lambda x: jax.vmap(lambda z: pair(x, z))(X))(X), gram(kernel, X, X)
 
 
-def check_kkt(model: Model, X: Any, y: Any = None, *, tol: float = 1e-3, **fit: Any) -> None:
-    """Raise AssertionError unless `kkt_violation(model, X, y, **fit)` is at most 2 * tol."""
+def check_kkt(
+    model: Model, X: Table, y: Vector | None = None, *, tol: float = 1e-3, **fit: Any
+) -> None:
+    """Raise AssertionError unless a model's KKT violation is at most 2 * tol.
+
+    Args:
+        model: A fitted model.
+        X: Its training rows.
+        y: Their labels or targets. One class has none.
+        tol: The tolerance of the fit.
+        **fit: The other arguments of `kkt_violation`.
+    """
     violation = kkt_violation(model, X, y, **fit)
     _expect(violation < np.inf, "The coefficients break their bounds or their sum, or are NaN.")
     _expect(violation <= 2 * tol, f"The KKT violation is {violation:.3g}, above 2 * {tol:g}.")
@@ -62,21 +82,28 @@ def check_kkt(model: Model, X: Any, y: Any = None, *, tol: float = 1e-3, **fit: 
 
 def kkt_violation(
     model: Model,
-    X: Any,
-    y: Any = None,
+    X: Table,
+    y: Vector | None = None,
     *,
     C: float = 1.0,
     nu: float = 0.5,
     epsilon: float = 0.1,
-    sample_weight: Any = None,
-    gram_function: Callable[[Any, Any], Any] | None = None,
+    sample_weight: Vector | None = None,
+    gram_function: GramFunction | None = None,
 ) -> float:
     """How far a model is from optimal on its training data, in float64 and in bounded memory.
 
-    It is LIBSVM's gap between the most violating pair, widened to take in the intercept, for the
-    worst binary problem. It is infinite if the coefficients are not feasible. Give the parameters
-    of the fit, with any class weights multiplied into `sample_weight`. `gram_function(X, Z)`
-    replaces the model's kernel with an implementation of your own.
+    Args:
+        model: A fitted model, without `shift` or `scale`.
+        X: Its training rows.
+        y: Their labels or targets. One class has none.
+        C, nu, epsilon: Those of the fit, where its task has them.
+        sample_weight: That of the fit, with any class weights multiplied in.
+        gram_function: Your own `gram_function(X, Z)`, to use in place of the model's kernel.
+
+    Returns:
+        LIBSVM's violation of the most violating pair, widened to take in the intercept, for the
+        worst binary problem. It is infinite if the coefficients are not feasible.
     """
     rounding = np.finfo(model.dual_coef.dtype).eps
     model, X = in_numpy(model), as_rows(X)
@@ -94,20 +121,24 @@ def kkt_violation(
             scores = X[rows] @ normals[index].astype(float)
         else:
             scores = _expand(model, X[rows], vectors[own != 0], own[own != 0], gram_function)
-        residual = target - scores - np.ravel(model.intercept)[index]
-        given = coef[rows], target, residual, weight[rows]
-        worst = max(worst, _violation(model.task, *given, C, nu, epsilon, rounding))
+        neg_gradient = target - scores - np.ravel(model.intercept)[index]
+        violation = _violation(
+            model.task, coef[rows], target, neg_gradient, weight[rows], C, nu, epsilon, rounding
+        )
+        worst = max(worst, violation)
     return float(worst)
 
 
-def _problems(model: Model, y: Any, n_rows: int) -> Iterator[tuple[Any, Any, Any, Any]]:
+def _problems(
+    model: Model, y: Vector | None, n_rows: int
+) -> Iterator[tuple[slice | np.ndarray, np.ndarray, np.ndarray, Array]]:
     """Each binary problem's rows and targets, and its support vectors and their coefficients."""
     rows, vectors, coef = slice(None), np.arange(len(model.dual_coef)), model.dual_coef
     if model.task not in CLASSIFIERS:
         target = Checks().vector(y, "y", n_rows) if model.task in REGRESSORS else np.zeros(n_rows)
         yield rows, target, vectors, coef
         return
-    y, classes = np.ravel(y), model.classes
+    y, classes = np.ravel(np.asarray(y)), model.classes
     if model.multiclass is None:
         yield rows, np.where(y == classes[1], 1.0, -1.0), vectors, coef
     elif model.multiclass == "ovr":
@@ -121,7 +152,9 @@ def _problems(model: Model, y: Any, n_rows: int) -> Iterator[tuple[Any, Any, Any
             yield pair, np.where(y[pair] == classes[i], 1.0, -1.0), vectors, coef[vectors, column]
 
 
-def _expand(model: Model, X: Any, vectors: Any, coef: Any, function: Any) -> np.ndarray:
+def _expand(
+    model: Model, X: Matrix, vectors: np.ndarray, coef: Array, function: GramFunction | None
+) -> np.ndarray:
     """Σ coef k(x, support vector) for each row, one tile of the Gram matrix at a time."""
     Z, scores = model.support_vectors[vectors], np.zeros(X.shape[0])
     if isinstance(model.kernel, Precomputed):
@@ -140,14 +173,14 @@ def _violation(
     task: str,
     coef: np.ndarray,
     target: np.ndarray,
-    residual: np.ndarray,
+    neg_gradient: np.ndarray,
     weight: np.ndarray,
     C: float,
     nu: float,
     epsilon: float,
     rounding: float,
 ) -> float:
-    """The violation of one binary problem. `residual` is the target less the model's score."""
+    """The violation of one binary problem. `neg_gradient` is its target less its score."""
     size, budget, slack = abs(coef).sum(), nu * weight.sum(), max(16 * rounding, 1e-9)
     # A nu-SVC, once divided by its margin, is the C-SVC with this C.
     C = {"nu_svc": size / budget, "one_class": 1.0}.get(task, C)
@@ -160,21 +193,22 @@ def _violation(
         or (task == "nu_svr" and size > C * budget * (1 + slack))
     ):
         return np.inf
-    can_rise, can_fall = coef < upper * (1 - slack), coef > lower * (1 - slack)
+    # The sets of coefficients that can rise, and that can fall.
+    up, low = coef < upper * (1 - slack), coef > lower * (1 - slack)
 
-    def gap(rising: np.ndarray, falling: np.ndarray) -> float:
-        return rising.max(initial=0) - falling.min(initial=0)
+    def violation(of_up: np.ndarray, of_low: np.ndarray) -> float:
+        return of_up.max(initial=0) - of_low.min(initial=0)
 
     if task == "nu_svc":  # each class has its own sum, so only pairs within a class can move
         classes = target > 0, target < 0
-        return max(gap(residual[can_rise & own], residual[can_fall & own]) for own in classes)
+        return max(violation(neg_gradient[up & own], neg_gradient[low & own]) for own in classes)
     if task not in REGRESSORS:
-        return gap(residual[can_rise], residual[can_fall])
+        return violation(neg_gradient[up], neg_gradient[low])
 
-    above = residual[can_rise], residual[coef > 0]  # rows that press on the tube's upper edge
-    below = residual[coef < 0], residual[can_fall]
+    above = neg_gradient[up], neg_gradient[coef > 0]  # rows that press on the tube's upper edge
+    below = neg_gradient[coef < 0], neg_gradient[low]
     if task == "svr":
-        return gap(
+        return violation(
             *(np.append(a - epsilon, b + epsilon) for a, b in zip(above, below, strict=True))
         )
     # nu-SVR finds its own tube, which has no width unless the coefficients use up their budget.
@@ -182,11 +216,11 @@ def _violation(
     edges += [rows.min() for rows in (above[1], -below[0]) if len(rows)]
     widths = [(a + b) / 2 for a in edges for b in edges if a + b >= 0]
     return min(
-        max(gap(above[0] - w, above[1] - w), gap(below[0] + w, below[1] + w))
+        max(violation(above[0] - w, above[1] - w), violation(below[0] + w, below[1] + w))
         for w in (widths if size >= C * budget * (1 - slack) else [0.0])
     )
 
 
-def _expect(holds: Any, message: str) -> None:
+def _expect(holds: bool | np.bool_, message: str) -> None:
     if not holds:  # not `assert`, which python -O removes
         raise AssertionError(message)

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 
 _MISSING_CODES = (-99, -999, -9999, 99999, 99999999)
 _OFFSETS = (2024, 1e5, 20240101, 1.7e9)  # a year, a price, a date and a Unix time
+_QUIRK_ARGUMENTS = """
+Args:
+    data: A strategy for (X, y).
+
+Returns:
+    A strategy for (X, y) of the same shapes, with this quirk.
+"""
 
 
 def _seeded() -> SearchStrategy[Generator]:
@@ -42,7 +49,8 @@ def _quirk(change: Callable[[Generator, np.ndarray, np.ndarray], None]) -> Calla
     def with_quirk(data: Data) -> Data:
         return require("hypothesis.strategies", "testing").builds(changed, data, _seeded())
 
-    with_quirk.__name__, with_quirk.__doc__ = change.__name__, change.__doc__
+    with_quirk.__name__ = change.__name__
+    with_quirk.__doc__ = f"{change.__doc__}\n{_QUIRK_ARGUMENTS}"
     return with_quirk
 
 
@@ -109,7 +117,14 @@ _QUIRKS = (
 
 
 def messy(data: Data) -> Data:
-    """A strategy for (X, y) with one to three of the quirks."""
+    """Give data one to three of the quirks.
+
+    Args:
+        data: A strategy for (X, y).
+
+    Returns:
+        A strategy for (X, y) of the same shapes.
+    """
     st = require("hypothesis.strategies", "testing")
 
     def with_all(chosen: set[int]) -> Data:
@@ -119,7 +134,14 @@ def messy(data: Data) -> Data:
 
 
 def wide_weights(rows: int) -> SearchStrategy[np.ndarray]:
-    """A strategy for sample weights that span up to six decades. Up to a fifth of them are 0."""
+    """Sample weights that span up to six decades. Up to a fifth of them are 0.
+
+    Args:
+        rows: The number of weights.
+
+    Returns:
+        A strategy for a vector.
+    """
 
     def weights(rng: Generator) -> np.ndarray:
         weight = 10 ** (rng.uniform(0, 3) * rng.uniform(-1, 1, rows))

@@ -1,18 +1,33 @@
 """Hypothesis strategies for clean data."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxsvm.extras import require
 
-# One size, or the least and the greatest. Each new shape costs JAX a compilation.
+if TYPE_CHECKING:
+    from jaxsvm.testing.quirks import Data
+
+# One size, or the least and the greatest. Under a transform, each new shape is compiled.
 Size = int | tuple[int, int]
+Scale = float | tuple[float, float]
 
 
-def separable_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
-    """A strategy for (X, y): labels ±1, with a gap of at least 0.4 * scale between the classes."""
+def separable_data(rows: Size = (4, 60), features: Size = 3, scale: Scale = (0.1, 10.0)) -> Data:
+    """Two classes, labelled ±1, with at least 0.4 * scale between them.
+
+    Args:
+        rows: Their number, or the least and the greatest. At least 4.
+        features: Their number, or the least and the greatest.
+        scale: The size of the features, or the least and the greatest.
+
+    Returns:
+        A Hypothesis strategy for (X, y).
+    """
 
     def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         y, normal = _labels(rng, len(X)), _direction(rng, X.shape[1])
@@ -22,8 +37,17 @@ def separable_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 
     return _data(build, rows, features, scale)
 
 
-def overlapping_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
-    """A strategy for (X, y): two clouds, labelled ±1, that no hyperplane separates."""
+def overlapping_data(rows: Size = (4, 60), features: Size = 3, scale: Scale = (0.1, 10.0)) -> Data:
+    """Two clouds, labelled ±1, that no hyperplane separates.
+
+    Args:
+        rows: Their number, or the least and the greatest. At least 4.
+        features: Their number, or the least and the greatest.
+        scale: The size of the features, or the least and the greatest.
+
+    Returns:
+        A Hypothesis strategy for (X, y).
+    """
 
     def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         y = _labels(rng, len(X))
@@ -34,8 +58,17 @@ def overlapping_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1
     return _data(build, rows, features, scale)
 
 
-def regression_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1, 10.0)) -> Any:
-    """A strategy for (X, y), where y is a noisy wave of size about 1."""
+def regression_data(rows: Size = (4, 60), features: Size = 3, scale: Scale = (0.1, 10.0)) -> Data:
+    """Rows whose target is a noisy wave of size about 1.
+
+    Args:
+        rows: Their number, or the least and the greatest. At least 4.
+        features: Their number, or the least and the greatest.
+        scale: The size of the features, or the least and the greatest.
+
+    Returns:
+        A Hypothesis strategy for (X, y).
+    """
 
     def build(rng: np.random.Generator, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         wave = np.sin(2 * X @ _direction(rng, X.shape[1]))
@@ -44,19 +77,19 @@ def regression_data(rows: Size = (4, 60), features: Size = 3, scale: Any = (0.1,
     return _data(build, rows, features, scale)
 
 
-def _data(build: Callable, rows: Size, features: Size, scale: Any) -> Any:
+def _data(build: Callable, rows: Size, features: Size, scale: Scale) -> Data:
     st = require("hypothesis.strategies", "testing")
-    rows, features, scale = (np.broadcast_to(v, 2).tolist() for v in (rows, features, scale))
-    if min(rows) < 4 or min(features) < 1 or not min(scale) > 0:
+    heights, widths, scales = (np.broadcast_to(v, 2).tolist() for v in (rows, features, scale))
+    if min(heights) < 4 or min(widths) < 1 or not min(scales) > 0:
         raise ValueError("The data needs 4 rows or more, a feature, and a positive scale.")
 
-    def data(seed: int, rows: int, features: int, exponent: float) -> tuple[Any, Any]:
+    def data(seed: int, rows: int, features: int, exponent: float) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(seed)
         X, y = build(rng, rng.normal(size=(rows, features)))
         return (X + rng.normal(size=features)) * 10**exponent, y
 
-    sizes = st.integers(*rows), st.integers(*features)
-    return st.builds(data, st.integers(0, 2**32 - 1), *sizes, st.floats(*np.log10(scale).tolist()))
+    sizes = st.integers(*heights), st.integers(*widths)
+    return st.builds(data, st.integers(0, 2**32 - 1), *sizes, st.floats(*np.log10(scales).tolist()))
 
 
 def _labels(rng: np.random.Generator, rows: int) -> np.ndarray:
