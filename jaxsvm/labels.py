@@ -50,7 +50,7 @@ def encode(
     if not is_traced(y):
         y = as_vector(plain_labels(np.asarray(y)), "y", rows)
         present = np.isfinite(y) if y.dtype.kind in "fmM" else True
-        if y.dtype.kind == "O":
+        if y.dtype.kind == "O" and not is_text(y):
             present = np.array([_is_present(label) for label in y], bool)
         checks.require(present, "y", "must not have missing or infinite labels", y)
     else:
@@ -71,7 +71,7 @@ def encode(
         return (y > 0).astype(np.int32), None
 
     try:
-        classes, index = np.unique(y, return_inverse=True)
+        classes, index = _unique(y)
     except TypeError as error:
         raise ValueError(f"y must have labels of one kind, with none missing: {error}") from error
     if len(classes) > MAX_CLASSES:
@@ -82,6 +82,19 @@ def encode(
     if n_classes not in (None, len(classes)):
         raise ValueError(f"n_classes is {n_classes}, but y has {len(classes)} classes.")
     return index, Labels.of(classes)
+
+
+def is_text(y: np.ndarray) -> bool:
+    """Whether these are Python strings alone, as a data frame's labels often are."""
+    return y.dtype.kind == "O" and set(map(type, y)) == {str}
+
+
+def _unique(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes and each row's index. Sorting every string would rival a small fit."""
+    if not is_text(y):
+        return np.unique(y, return_inverse=True)
+    places = {label: place for place, label in enumerate(sorted(set(y)))}
+    return np.array([*places], object), np.fromiter(map(places.__getitem__, y), np.intp, len(y))
 
 
 def plain_labels(y: Vector) -> Vector:

@@ -9,6 +9,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests import routes
+
 # Compiling makes a first example slow, and the fixtures below hold no state between examples.
 settings.register_profile(
     "seeded",
@@ -72,10 +74,28 @@ def x64():
         yield
 
 
+def _following(route):
+    routes.current.append(route)
+    yield route
+    routes.current.pop()
+
+
 @pytest.fixture
-def early_decomposition(monkeypatch):
-    """Send every problem above 256 rows to the solver for large ones, so that tests stay small."""
-    monkeypatch.setattr("jaxsvm.solver.small._MOST_VARIABLES", 0)
+def early_decomposition():
+    """Send fits above 256 rows to the algorithms for large ones, so that tests stay small."""
+    yield from _following(routes.EARLY_DECOMPOSITION)
+
+
+@pytest.fixture
+def route(request):
+    """Run the test on each route, or on those that it names as this fixture's parameters."""
+    yield from _following((routes.ROUTES | routes.COMPILED_ROUTES)[request.param])
+
+
+def pytest_generate_tests(metafunc):
+    named = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "route" in metafunc.fixturenames and "route" not in named:
+        metafunc.parametrize("route", routes.route_names(), indirect=True)
 
 
 @pytest.fixture

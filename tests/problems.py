@@ -8,9 +8,9 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-import jaxsvm
 import reference
 from jaxsvm import kernels
+from tests import routes
 
 FEATURES = 3
 SMALL = 60  # rows: the solver that holds the whole Gram matrix
@@ -85,7 +85,7 @@ SEMIDEFINITE = [name for name in KERNELS if name != "sigmoid"]
 
 def fit(task, kernel, X, y, **settings):
     data = (X,) if task == "one_class" else (X, y)
-    return getattr(jaxsvm, f"fit_{task}")(kernel, *data, **settings)
+    return routes.fit(task, kernel, *data, **settings)
 
 
 def solve(task, K, y, **settings):

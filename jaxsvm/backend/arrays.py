@@ -6,7 +6,7 @@ An index past the end stands for none. Reading it gives the last entry, and writ
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -56,7 +56,20 @@ def take(tree: _T, rows: Array) -> _T:
             return array[namespace(rows).minimum(rows, len(array) - 1)]
         return jnp.asarray(array).at[rows].get(mode="clip", wrap_negative_indices=False)
 
-    return pick(tree) if type(tree) is np.ndarray else jax.tree.map(pick, tree, is_leaf=is_sparse)
+    return map_rows(pick, tree)
+
+
+def map_rows(function: Callable[..., Tree], *trees: Tree) -> Tree:
+    """`jax.tree.map` that keeps sparse rows whole. Tiles call it often, so usual trees go quicker."""
+    first = trees[0]
+    if type(first) is np.ndarray or is_sparse(first):
+        return function(*trees)
+    if hasattr(first, "_fields"):
+        parts = zip(*trees, strict=True)
+        return first._make(
+            [None if part[0] is None else map_rows(function, *part) for part in parts]
+        )
+    return jax.tree.map(function, *trees, is_leaf=is_sparse)
 
 
 def take_entries(values: Array, index: Array) -> Array:
@@ -180,11 +193,20 @@ def marked_indices(marked: Array, most: int) -> Array:
         padded = jnp.pad(marked, [(0, 0)] * (marked.ndim - 1) + [(0, 1)])
         found, index = top(padded, min(most, size))
         return jnp.where(found > 0, index, size)
-    if marked.ndim == 1 and marked.any():
-        return marked.nonzero()[0][:most]
+    if marked.ndim == 1:
+        index = marked.nonzero()[0]
+        return index[:most] if len(index) else np.array([size])
     counts = marked.sum(-1, keepdims=True)
     index = np.argsort(~marked, axis=-1, kind="stable")[..., : min(most, counts.max(initial=1))]
     return np.where(np.arange(index.shape[-1]) < counts, index, size)
+
+
+def without_none(index: Array, size: int, least: int) -> Array:
+    """The indices below `size`, and enough of none to make `least`. Fixed shapes keep them all."""
+    if index.ndim > 1 or is_traced(index):
+        return index
+    real = index[index < size]
+    return real if len(real) >= least else np.concatenate([real, np.full(least - len(real), size)])
 
 
 def largest(values: Array) -> tuple[Array, Array]:

@@ -13,19 +13,31 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
+from jax.tree_util import tree_leaves
 
 from jaxsvm.backend.types import Array, Scalar, Tree
 
 _T = TypeVar("_T")
 # A small fit asks about thousands of values, so the usual types skip the walk through a tree.
-_CONCRETE = {np.ndarray, np.float64, np.float32, np.int64, np.int32, np.bool_, float, int, bool}
+_CONCRETE = {
+    np.ndarray,
+    np.float64,
+    np.float32,
+    np.int64,
+    np.int32,
+    np.bool_,
+    float,
+    int,
+    bool,
+    type(None),
+}
 
 
 def is_traced(*trees: Tree) -> bool:
     """Whether any leaf belongs to a JAX transform, or to a program that is being compiled."""
     for tree in trees:
         if type(tree) not in _CONCRETE:
-            for leaf in jax.tree_util.tree_leaves(tree):
+            for leaf in tree_leaves(tree):
                 if type(leaf) not in _CONCRETE and isinstance(leaf, Tracer):
                     return True
     return False
@@ -38,11 +50,14 @@ def under_transform(*trees: Tree) -> bool:
 
 def namespace(*trees: Tree) -> ModuleType:
     """NumPy for concrete values, which keeps float64 and compiles nothing; otherwise jax.numpy."""
-    return jnp if is_traced(*trees) else np
+    for tree in trees:
+        if type(tree) not in _CONCRETE:
+            return jnp if is_traced(*trees) else np
+    return np
 
 
 def while_loop(goes_on: Callable[[_T], Scalar], body: Callable[[_T], _T], carry: _T) -> _T:
-    if is_traced(carry):
+    if is_traced(*carry) if isinstance(carry, tuple) else is_traced(carry):
         return lax.while_loop(goes_on, body, carry)
     while goes_on(carry):
         carry = body(carry)
@@ -103,7 +118,7 @@ def with_members(batch: _T, index: int | np.ndarray, members: _T) -> _T:
 def cond(
     condition: Scalar, if_true: Callable[..., _T], if_false: Callable[..., _T], *args: Tree
 ) -> _T:
-    if is_traced(condition):
+    if isinstance(condition, Tracer):
         return lax.cond(condition, if_true, if_false, *args)
     return if_true(*args) if condition else if_false(*args)
 
@@ -114,7 +129,7 @@ def switch(index: Scalar, branches: Sequence[Callable[..., _T]], *args: Tree) ->
 
 def choose(condition: Scalar, chosen: _T, other: _T) -> _T:
     """One of two trees that have both been computed."""
-    if is_traced(condition):
+    if isinstance(condition, Tracer):
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
     return chosen if condition else other
 

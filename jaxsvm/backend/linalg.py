@@ -1,5 +1,7 @@
 """Matrix products and factorisations. A factorisation that breaks down gives NaN."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,22 +20,55 @@ _PANEL, _STAGES = 64, 3
 
 
 def matmul(A: Array, B: Array) -> Array:
-    """A @ B at full precision. NumPy keeps a narrow product of few columns on this thread."""
-    if is_traced(A, B):
+    """A @ B at full precision. NumPy keeps it on this thread, unless it is large in two ways."""
+    if not (type(A) is type(B) is np.ndarray) and is_traced(A, B):
         return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
-    if A.ndim < 2 or B.ndim != A.ndim or A.shape[-1] > NARROW:
+    if A.ndim < 2 or B.ndim != A.ndim:
         return A @ B
-    *batch, rows, inner = A.shape
-    most = (_BLAS_THREADS_FROM - 1) // max(1, inner * B.shape[-1])
-    if not _LEAST_PIECE <= most < rows:
+    (rows, inner), columns = A.shape[-2:], B.shape[-1]
+    if rows * inner * columns < _BLAS_THREADS_FROM:
         return A @ B
-    height, result = most // _LEAST_PIECE * _LEAST_PIECE, np.result_type(A, B)
-    product, whole = np.empty((*batch, rows, B.shape[-1]), result), rows // height * height
-    pieces, out = (M[..., :whole, :].reshape(*batch, -1, height, M.shape[-1]) for M in (A, product))
-    np.matmul(pieces, B[..., None, :, :], out=out)
+    if inner <= NARROW and (height := _piece(inner * columns)) >= _LEAST_PIECE:
+        return _by_rows(A, B, height)
+    if A.ndim == 2 and (depth := _piece(rows * columns)) >= 4 * _LEAST_PIECE:
+        whole = inner // depth * depth
+        pieces = A[:, :whole].reshape(rows, -1, depth).swapaxes(0, 1)
+        return (pieces @ B[:whole].reshape(-1, depth, columns)).sum(0) + A[:, whole:] @ B[whole:]
+    return A @ B
+
+
+def _piece(others: int) -> int:
+    """The largest power of two that keeps a product with these other sizes from BLAS's threads."""
+    return 1 << ((_BLAS_THREADS_FROM - 1) // others).bit_length() >> 1
+
+
+def _by_rows(A: np.ndarray, B: np.ndarray, height: int) -> np.ndarray:
+    (*batch, rows, inner), columns = A.shape, B.shape[-1]
+    product, whole = (
+        np.empty((*batch, rows, columns), np.result_type(A, B)),
+        rows // height * height,
+    )
+    pieces = A[..., :whole, :].reshape(*batch, -1, height, inner)
+    np.matmul(
+        pieces, B[..., None, :, :], product[..., :whole, :].reshape(*batch, -1, height, columns)
+    )
     if whole < rows:
-        np.matmul(A[..., whole:, :], B, out=product[..., whole:, :])
+        np.matmul(A[..., whole:, :], B, product[..., whole:, :])
     return product
+
+
+def plain_product(X: Array) -> Callable[[Array, Array], Array]:
+    """The engine's own product with a vector, for a loop where `matmul`'s checks would show."""
+    return matmul if is_traced(X) else np.dot
+
+
+def marked_gram(X: Array, marked: Array) -> Array:
+    """XᵀX over the marked rows."""
+    if is_traced(X, marked):
+        return matmul(X.T * marked[None], X)
+    rows = X.compress(marked, 0)
+    # With two arrays NumPy avoids BLAS's symmetric product, which wakes its threads at any size.
+    return matmul(rows.T, rows.copy())
 
 
 def squared_lengths(X: Array) -> Array:
@@ -66,6 +101,13 @@ def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
 
 def cholesky_solve(lower: Array, right: Array) -> Array:
     return solve_lower(lower, solve_lower(lower, right), transposed=True)
+
+
+def solve(matrix: Array, right: Array) -> Array:
+    try:
+        return namespace(matrix, right).linalg.solve(matrix, right)
+    except np.linalg.LinAlgError:
+        return np.full_like(right, np.nan)
 
 
 def inverse(matrix: Array) -> Array:

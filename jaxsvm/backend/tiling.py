@@ -4,7 +4,9 @@ Compiled code scans tiles of one size, and recomputes them in reverse mode. NumP
 any size among threads. Neither the sizes nor the order of a sum depend on the number of threads.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,17 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.backend.arrays import add_entries, take
+from jaxsvm.backend.arrays import add_entries, map_rows, take
 from jaxsvm.backend.engine import is_traced, map_members, member, unstack
 from jaxsvm.backend.linalg import NARROW
 from jaxsvm.backend.sparse_rows import is_sparse
 from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.backend.types import Array, Scalar, Tree
 
-_ENTRIES = 1 << 17  # of a NumPy tile: it fits a core's cache, and outlasts its calls twenty times
-_WIDTH = 128
+_ENTRIES = 1 << 18  # of a NumPy tile: it fits a core's cache, and outlasts its calls twenty times
+_WIDTH = 192  # columns; more would leave `matmul` pieces of too few rows
 _LARGE_ENTRIES, _LARGE_WIDTH = 1 << 20, 512  # wide and sparse products have a cost for each row
-_LEAST_SHARED = 1 << 15  # entries that take as long as waking a thread
+_LEAST_SHARED = 1 << 16  # entries that take as long as waking a thread
 
 
 class Tiling(NamedTuple):
@@ -44,7 +46,8 @@ def tiling(X: Tree, rows: Scalar, columns: Scalar, compiled: Tiling, traced: boo
     width = _even_part(columns, max(width, _LEAST_SHARED // rows))
     if wide or rows * columns < 2 * _LEAST_SHARED:
         return Tiling(entries // width or 1, width)
-    return Tiling(_even_part(rows, min(entries // width, -(-rows // 2)), multiple=2), width, True)
+    height = _even_part(rows, min(entries // width, -(-rows // 2)), multiple=2)
+    return Tiling(-(-height // 64) * 64, width, threads=True)  # `matmul` then has no odd rows
 
 
 def is_wide(X: Tree) -> bool:
@@ -83,7 +86,7 @@ def map_tiles(
         if span is not None:
             before, after = (np.zeros((k, *zero.shape), zero.dtype) for k in (start, count - stop))
             parts = [before, *parts, after]
-        return np.concatenate(parts)
+        return map_rows(lambda *leaves: np.concatenate(leaves), *parts)
 
     def visit(_: None, index: Array, tile: Callable[[], Tree]) -> tuple[None, Array]:
         if span is None:
@@ -152,7 +155,8 @@ def sum_tiles(
             piece = slice(start, min(start + width, stop))
             whole = start == 0 and width >= stop == len(weights)
             part = function(columns if whole else _cut(columns, piece), weights[piece])
-            total[... if segments is None else segments[index]] += part
+            own = total if segments is None else total[segments[index]]
+            own += part
         return total
 
     padding = [(0, -len(weights) % width)] + [(0, 0)] * (weights.ndim - 1)
@@ -193,6 +197,13 @@ def _scan(
     return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, items)
 
 
+def by_row_tiles(function: Callable[[Tree], Tree], X: Tree) -> Tree:
+    """`function(X)` for passes over each row alone, whose NumPy temporaries then stay in cache."""
+    if is_traced(X) or is_sparse(X) or math.prod(X.shape) <= _ENTRIES:
+        return function(X)
+    return map_tiles(function, X, Tiling(_ENTRIES // 4 // X.shape[1] + 1, 0, threads=True))
+
+
 def map_batch(function: Callable[[Tree], Array], batch: Tree, entries: int, X: Tree) -> Array:
     """`function` of each member of a batch, where each computes about `entries` kernel values.
 
@@ -222,9 +233,17 @@ def _gathered(function: Callable, items: list, places: Tree, count: int, threads
 
 
 def fill_matrix(
-    block: Callable[[Tree, Tree], Array], left: Tree, right: Tree | None, tiles: Tiling, dtype: type
+    block: Callable[[Tree, Tree], Array],
+    left: Tree,
+    right: Tree | None,
+    tiles: Tiling,
+    dtype: type,
+    exactly: bool = False,
 ) -> np.ndarray:
-    """The concrete matrix `block(left, right)`. If `right` is None, that of `left` with itself."""
+    """The concrete matrix `block(left, right)`. If `right` is None, that of `left` with itself.
+
+    That is symmetric to rounding error, or if asked `exactly`.
+    """
     symmetric, right = right is None, left if right is None else right
     matrix = np.empty((_length(left), _length(right)), dtype)
 
@@ -236,7 +255,7 @@ def fill_matrix(
             values = matrix[rows, columns] = block(_cut(left, rows), own)
             if symmetric:
                 matrix[columns, rows] = values.T
-        if symmetric:
+        if symmetric and exactly:
             matrix[columns, columns] = (matrix[columns, columns] + matrix[columns, columns].T) / 2
 
     _map(fill_band, range(0, matrix.shape[1], tiles.width), tiles.threads)
@@ -256,7 +275,7 @@ def block_matrix(
     if is_traced(left, other) or math.prod(shape) <= _ENTRIES // 2:
         return block(left, other)
     tiles = matrix_tiling(X, *shape)
-    if not tiles.threads and right is not None:
+    if right is not None and (not tiles.threads or math.prod(shape) <= 2 * _ENTRIES):
         return block(left, other)
     return fill_matrix(block, left, right, tiles, dtype)
 
@@ -267,7 +286,18 @@ def matrix_tiling(X: Tree, rows: int, columns: int) -> Tiling:
     return tiles._replace(height=max(tiles.height, _ENTRIES // tiles.width))
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Spare each tile the cost of fresh pages, which can exceed that of computing it.
+
+    glibc returns freed memory to the system, unless it has seen a larger block freed (mallopt(3),
+    M_MMAP_THRESHOLD). This block is never touched, so it takes no time and no memory.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
 def _map(function: Callable, items: Tree, threads: bool) -> list:
+    _keep_freed_memory()
     return map_in_threads(function, items) if threads else list(map(function, items))
 
 
@@ -276,6 +306,4 @@ def _length(rows: Tree) -> int:
 
 
 def _cut(rows: Tree, piece: slice) -> Tree:
-    if type(rows) is np.ndarray:
-        return rows[piece]
-    return jax.tree.map(lambda part: part[piece], rows, is_leaf=is_sparse)
+    return map_rows(operator.itemgetter(piece), rows)

@@ -19,6 +19,7 @@ from jaxsvm.fit.formulations import Formulation
 from jaxsvm.fit.multiclass import Split
 from jaxsvm.fit.paths import Outcome, fit_paths
 from jaxsvm.fit.sigmoids import fit_sigmoids, has_small_class, sharpen
+from jaxsvm.fit.problems import is_indefinite
 from jaxsvm.fit.training import Options, Training
 from jaxsvm.model import Model
 from jaxsvm.model.scoring import binary_scores, rows_at_a_time
@@ -28,6 +29,9 @@ from jaxsvm.validation import Checks
 _FOLDS = 5  # as in LIBSVM
 # The sharpness is one number, which a sample of this size sets well. All its scores are held.
 _SAMPLE_ROWS, _SAMPLE_SCORES = 2048, 1 << 21
+_COSTLY_PROBLEMS = (
+    64  # from here, coupling those rows would take as long as a fit, so a quarter serves
+)
 
 
 def fit_calibrated(
@@ -63,7 +67,8 @@ def calibrate(
     """The model, which was fitted with these arguments, with probabilities if time allows."""
     keys = draw_keys(training.weight, seed)
     fold = assign_folds(training.y, keys, _FOLDS)
-    size = min(_SAMPLE_ROWS, _SAMPLE_SCORES // split.n_problems) if split.strategy else 0
+    size = _SAMPLE_ROWS // (4 if split.n_problems >= _COSTLY_PROBLEMS else 1)
+    size = min(size, _SAMPLE_SCORES // split.n_problems) if split.strategy else 0
     sample = namespace(keys).argsort(keys)[:size]
     options = dataclasses.replace(options, warm_start=None)
     given = model, formulation, training, split, tol, options, fold, sample
@@ -117,8 +122,12 @@ def _on_host(
 
     trainings = [training.replace(weight=kept) for kept in _fold_weights(training, fold)]
     formulations = [formulation.checked(Checks())]
+    # Each fold's optimum is near that of all rows, if there is only one.
+    start = (
+        None if is_indefinite(training.kernel) else fitting.coefficients_of(model, training, split)
+    )
     shortfalls = _shortfalls(
-        fit_paths(formulations, trainings, split, float(tol), options, score_fold)
+        fit_paths(formulations, trainings, split, float(tol), options, score_fold, start)
     )
     if any(status == Status.TIME_LIMIT for status, _ in shortfalls):  # some fits may not have begun
         return None, [Shortfall(Status.TIME_LIMIT, "No probabilities: the time limit came first.")]

@@ -38,7 +38,7 @@ def fit(
 ) -> tuple[Model, list[Shortfall]]:
     formulation = formulation.checked(training.checks)
     tol = training.checks.number(tol, "tol")
-    start = _earlier_coefficients(options.warm_start, training, split)
+    start = coefficients_of(options.warm_start, training, split)
     traced = _is_transformed(formulation, training, options, tol, start)
     check_problems(formulation, training, split)
     if traced:
@@ -177,7 +177,7 @@ def _model(
     )
 
 
-def _earlier_coefficients(model: Model | None, training: Training, split: Split) -> Array | None:
+def coefficients_of(model: Model | None, training: Training, split: Split) -> Array | None:
     """A warm start's `dual_coef`, with a row for each training row."""
     if model is None:
         return None

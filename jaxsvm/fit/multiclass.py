@@ -68,20 +68,26 @@ class Split:
 
 
 class RowSets:
-    """The rows of concrete problems. Each pair of classes has its own set; other problems share one."""
+    """The rows of concrete problems. Each pair of classes has its own set, and other problems share.
 
-    def __init__(self, split: Split, y: np.ndarray) -> None:
-        self.by_pair, self.sizes = split.strategy == "ovo", np.array([len(y)])
+    Rows that have no weight in any problem are left out.
+    """
+
+    def __init__(self, split: Split, y: np.ndarray, takes_part: np.ndarray) -> None:
+        self.by_pair, self._order = split.strategy == "ovo", np.flatnonzero(takes_part)
+        self.is_whole = not self.by_pair and len(self._order) == len(y)
+        self.sizes = np.array([len(self._order)])
         if self.by_pair:
-            self._sides, self._order = split.sides, np.argsort(y, kind="stable")
-            self._counts = np.bincount(y, minlength=split.n_classes)
+            own = y[self._order]
+            self._sides, self._order = split.sides, self._order[np.argsort(own, kind="stable")]
+            self._counts = np.bincount(own, minlength=split.n_classes)
             self.sizes = self._counts[self._sides[0]] + self._counts[self._sides[1]]
 
     def rows(self, sets: np.ndarray, length: int) -> np.ndarray:
         """The rows of these sets in rising order, each padded to `length` with its last."""
-        places = np.minimum(np.arange(length), np.maximum(self.sizes[sets, None], 1) - 1)
         if not self.by_pair:
-            return places
+            return self._order.take(np.arange(length), mode="clip")[None]
+        places = np.minimum(np.arange(length), self.sizes[sets, None] - 1)
         first, second = (side[sets, None] for side in self._sides)
         starts, counts = np.cumsum(self._counts) - self._counts, self._counts[first]
         places = places + np.where(places < counts, starts[first], starts[second] - counts)

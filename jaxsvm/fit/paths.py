@@ -37,11 +37,13 @@ def fit_paths(
     tol: float,
     options: Options,
     evaluate: Callable[[int, int, Model, list[Shortfall]], _Value],
+    start: np.ndarray | None = None,
 ) -> list[list[Outcome[_Value]]]:
     """Fit each training i with each formulation j, and keep only `evaluate(i, j, model, shortfalls)`.
 
     The trainings differ only in kernel and weights, and the formulations only in C. `evaluate` may
-    add to the fit's shortfalls, and may be called from several threads at once.
+    add to the fit's shortfalls, and may be called from several threads at once. Each path
+    begins at the coefficients `start`, if they are given.
     """
     for training in trainings:
         fitting.check_problems(formulations[0], training, split)
@@ -71,7 +73,7 @@ def fit_paths(
         if monitor.interrupted:
             return
         paths = solve_problems(
-            formulations, [trainings[i] for i in group], split, tol, options, monitor
+            formulations, [trainings[i] for i in group], split, tol, options, monitor, start
         )
         for i, path in zip(group, paths, strict=True):
             if not monitor.interrupted:

@@ -29,6 +29,7 @@ from jaxsvm.status import Status
 from jaxsvm.validation import mean_row_length
 
 _SIZE_RATIO = 1.5  # within a group; more would waste steps on padding, and less would split batches
+_COMPILED_SIZE_RATIO = 3  # where each group takes seconds to compile
 _LEAST_GROUP_ROWS = 64  # smaller problems all take about as long
 
 
@@ -53,9 +54,10 @@ def plan_batches(
     options: Options,
     folds: int = 1,
     repeats: int = 1,
+    row_sets: RowSets | None = None,
 ) -> list[Batch]:
     """The batches, the largest problems first. All use the engine that suits those."""
-    sizes, batches = RowSets(split, training.y).sizes, []
+    sizes, batches = (row_sets or RowSets(split, training.y, training.weight > 0)).sizes, []
     sharing, settings = folds * split.n_problems // len(sizes), options.settings(training.n_rows)
     waiting = np.argsort(-sizes, kind="stable")
     while len(waiting):
@@ -67,6 +69,12 @@ def plan_batches(
         )
         shape = training.shape(formulation.sides, max(rows, 1), int(count), sharing, repeats)
         plan = make_plan(training.kernel, shape, settings)
+        if (
+            plan.padded_rows
+            and (more := (sizes[waiting] * _COMPILED_SIZE_RATIO >= rows).sum()) > count
+        ):
+            count, settings = more, settings._replace(compile=True)
+            plan = make_plan(training.kernel, shape._replace(row_sets=int(count)), settings)
         step = plan.batch // plan.sharing
         for start in range(0, count, step):
             sets = waiting[start : min(start + step, count)]
@@ -89,18 +97,20 @@ def solve_problems(
     The trainings differ only in their weights, and the formulations only in C.
     """
     training, weights = trainings[0], np.array([training.weight for training in trainings])
-    row_sets, (kernel, X) = RowSets(split, training.y), training.solver_input()
+    row_sets, (kernel, X) = RowSets(split, training.y, weights.any(0)), training.solver_input()
     batches = plan_batches(
-        formulations[0], training, split, options, len(trainings), len(formulations)
+        formulations[0], training, split, options, len(trainings), len(formulations), row_sets
     )
     results = _Results(len(trainings), len(formulations), training.n_rows, split)
-    datasets: dict[tuple[bool, bool], Dataset] = {}
+    datasets: dict[tuple[bool, ...], Dataset] = {}
 
     def solve_batch(batch: Batch) -> None:
         (plan, sets), dataset = batch, datasets[batch.plan.placement]
         sizes = row_sets.sizes[sets]
-        rows = row_sets.rows(sets, max(sizes.max(), plan.working_set // 2 * row_sets.by_pair, 1))
-        if row_sets.by_pair:
+        rows = row_sets.rows(
+            sets, max(sizes.max(), plan.working_set // 2 * (not row_sets.is_whole), 1)
+        )
+        if not row_sets.is_whole:
             dataset = dataset.subset(rows if plan.has_batch_axis else rows[0], plan)
         solver, is_real = Solver(dataset, plan), np.arange(rows.shape[1]) < sizes[:, None]
         for fold, index in _members(sets, row_sets.by_pair, len(trainings), split, plan):
@@ -201,7 +211,7 @@ def _follow(
         goal = Goal(
             *(np.full(len(qp.total), part) for part in formulation.goal(qp, tol, max_steps))
         )
-        if last is not None and not _is_indefinite(solver.dataset.kernel):
+        if last is not None and not is_indefinite(solver.dataset.kernel):
             start = _carry_over(*last[1:], qp, Cs[j] / last[0])
         elif guess is not None:
             start = start_at(qp, formulation.guess(qp, guess), warm=True)
@@ -212,11 +222,11 @@ def _follow(
         yield j, read(formulation, qp, goal, solution), time.perf_counter() - began
 
 
-def _is_indefinite(kernel: Kernel) -> bool:
+def is_indefinite(kernel: Kernel) -> bool:
     """Whether the kernel is known to allow local optima, so that a fit depends on its start."""
     negative = any(np.any(value < 0) for _, value in kernel.parameters())
     return (
-        negative or isinstance(kernel, Sigmoid) or any(map(_is_indefinite, kernel.parts().values()))
+        negative or isinstance(kernel, Sigmoid) or any(map(is_indefinite, kernel.parts().values()))
     )
 
 

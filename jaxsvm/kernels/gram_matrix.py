@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,7 @@ def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | No
         return compiled.trace(_traced_gram, kernel, X, Z, checks.valid)
     products = entries * (features + devices.PRODUCTS_PER_ENTRY)
     if choose_engine(kernel, compile, entries >= _REPAYS_FROM, products) == "numpy":
-        return _by_numpy(kernel, X, None if symmetric else Z)
+        return gram_by_numpy(kernel, X, None if symmetric else Z, ENTRY_ERROR, _finite)
     with devices.placed(entries, features):
         return _by_xla(kernel, X, None if symmetric else Z)
 
@@ -95,9 +96,17 @@ def _finite(block: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _by_numpy(kernel: Kernel, X: Rows, Z: Rows | None) -> np.ndarray:
+def gram_by_numpy(
+    kernel: Kernel,
+    X: Rows,
+    Z: Rows | None,
+    tolerance: float,
+    check: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> np.ndarray:
+    """The matrix of concrete rows with Z or with themselves. Each tile passes through `check`."""
+
     def block(left: Features, right: Features) -> np.ndarray:
-        return _finite(blocks.block(kernel, left, right, ENTRY_ERROR))
+        return check(blocks.block(kernel, left, right, tolerance))
 
     kernel, other = jax.tree.map(np.asarray, kernel), X if Z is None else Z
     origin = origin_of(other, X)
@@ -106,7 +115,7 @@ def _by_numpy(kernel: Kernel, X: Rows, Z: Rows | None) -> np.ndarray:
         for rows in (X, Z)
     )
     tiles = matrix_tiling(other, len(X), len(other))
-    return fill_matrix(block, left, right, tiles, float)
+    return fill_matrix(block, left, right, tiles, float, exactly=True)
 
 
 def _float64_gram(kernel: Kernel, X: Rows, Z: Rows) -> Array:
@@ -122,4 +131,4 @@ def _by_xla(kernel: Kernel, X: Rows, Z: Rows | None) -> np.ndarray:
         values = np.asarray(compiled.run(_float64_gram, kernel, *padded))
         return _finite(values[: len(left), : len(right)])
 
-    return fill_matrix(block, X, Z, Tiling(height, width, threads=True), float)
+    return fill_matrix(block, X, Z, Tiling(height, width, threads=True), float, exactly=True)

@@ -14,6 +14,7 @@ from jaxsvm.backend.arrays import bucket, pad_rows, pad_zeros, take
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.placement import check_mesh
 from jaxsvm.backend.threads import map_in_threads
+from jaxsvm.backend.tiling import by_row_tiles
 from jaxsvm.backend.types import Array, Engine, Scalar, Tree
 from jaxsvm.kernels import Precomputed, blocks
 from jaxsvm.kernels.checks import check_parameters
@@ -230,7 +231,7 @@ def _error_size(model: Model) -> float:
 
 def _with_features(raw: Expansion, order: Array | None) -> Expansion:
     Z = raw.features if order is None else take(raw.features, order)
-    return raw.replace(features=raw.features_of(Z))
+    return raw.replace(features=by_row_tiles(raw.features_of, Z))
 
 
 def _scores(expansion: Expansion, X: Rows) -> Array:

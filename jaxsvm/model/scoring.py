@@ -248,9 +248,7 @@ def _recentred(model: Model, X: Matrix) -> tuple[Model, Matrix]:
     return model.replace(intercept=intercept, exact_weights=weights), X - origin[None]
 
 
-def _traced_results(
-    model: Model, X: AnyRows, valid: Scalar, finish: voting.Finish | None
-) -> Array:
+def _traced_results(model: Model, X: AnyRows, valid: Scalar, finish: voting.Finish | None) -> Array:
     model = model.replace(intercept=jnp.where(valid, model.intercept, jnp.nan))
     if finish is None:
         return by_problem(_traced_scores, model, X)

@@ -14,6 +14,7 @@ from jaxsvm.backend.types import Array
 Finish: TypeAlias = Callable[[Array, Array | None, str | None], Array]
 
 _LEAST_PROBABILITY = 1e-7  # of one side of a pair, as in LIBSVM: it keeps the coupling regular
+_SURE = 30.0  # a logit beyond that probability, whose exp cannot overflow
 
 
 @functools.lru_cache(8)
@@ -79,7 +80,7 @@ def probabilities(scores: Array, calibration: Array, multiclass: str | None) -> 
         return xp.exp(_log_sigmoid(xp.stack([-logits, logits], 1)))
     if multiclass == "ovr":
         return softmax(_log_sigmoid(logits))
-    wins = (1 + xp.tanh(logits / 2)) / 2
+    wins = 1 / (1 + xp.exp(-xp.clip(logits, -_SURE, _SURE)))
     return _couple(xp.clip(wins, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
 
 

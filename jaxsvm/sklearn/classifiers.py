@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from jaxsvm.fit import formulations
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import Parameter
-from jaxsvm.labels import encode, plain_labels
+from jaxsvm.labels import encode, is_text, plain_labels
 from jaxsvm.model import Model, scoring
 from jaxsvm.sklearn.attributes import fitted_attribute
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM, RandomState
@@ -131,8 +131,13 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def _checked_y(self, y: Vector) -> Vector:
         y = super()._checked_y(plain_labels(y))
-        # Small whole numbers pass scikit-learn's check, which is slow next to a small fit.
-        if not (y.dtype.kind in "biu" and y.size and int(y.max()) - int(y.min()) < _FEW_CLASSES):
+        # A few words or whole numbers pass scikit-learn's check, which is slow next to a small fit.
+        most = max(_FEW_CLASSES, len(y) // 2)
+        if y.dtype.kind in "biu" and y.size:
+            passes = int(y.max()) - int(y.min()) < most
+        else:
+            passes = is_text(y) and len(set(y)) < most
+        if not passes:
             check_classification_targets(y)
         return y
 

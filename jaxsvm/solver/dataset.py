@@ -11,10 +11,12 @@ from jax.sharding import Mesh
 from jaxsvm.backend.arrays import bucket, take, to_numpy
 from jaxsvm.backend.placement import InPlace, OneDevice, OnMesh, Placement
 from jaxsvm.backend.processes import SharedRows
+from jaxsvm.backend.tiling import by_row_tiles
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, blocks
 from jaxsvm.kernels.blocks import Features
 from jaxsvm.kernels.distances import Method, Tolerance
+from jaxsvm.kernels.gram_matrix import gram_by_numpy
 from jaxsvm.kernels.precomputed import Lookup
 from jaxsvm.kernels.tiles import method_for, origin_of
 from jaxsvm.solver.geometry import Geometry
@@ -66,6 +68,11 @@ class Dataset:
                 raise ValueError("A mesh needs rows: a precomputed Gram matrix cannot be sharded.")
             return cls(to_numpy(kernel), X, takes_part, OnMesh.of(mesh, X), monitor)
         X = X[np.arange(len(X))] if isinstance(X, SharedRows) else X
+        if plan.shares_gram:
+            kernel, X = (
+                Lookup(gram_by_numpy(kernel, X, None, 0.0)),
+                np.arange(float(len(X)))[:, None],
+            )
         place = OneDevice(len(X), bucket(len(X))) if plan.padded_rows else InPlace(len(X))
         if isinstance(kernel, Lookup):
             kernel = Lookup(place.rows(place.scatter(kernel.matrix)))
@@ -156,4 +163,4 @@ class Dataset:
 def _features(kernel: Kernel, X: Rows, origin: Array | None, method: Method | None) -> Features:
     if method is None:
         return blocks.features(kernel, X.astype(float), origin)
-    return blocks.features(kernel, X, origin, method)
+    return by_row_tiles(lambda rows: blocks.features(kernel, rows, origin, method), X)

@@ -10,7 +10,7 @@ from jaxsvm.backend.engine import add_axis, cond, map_members, member, namespace
 from jaxsvm.backend.placement import OnMesh
 from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.kernels.inner_product import is_linear
-from jaxsvm.solver import batched, decomposition, small
+from jaxsvm.solver import batched, decomposition, lagrangian, small
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.interior import gram, linear, tall
 from jaxsvm.solver.monitor import Pace
@@ -26,6 +26,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "interior": gram,
     "batched": batched,
     "decomposition": decomposition,
+    "lagrangian": lagrangian,
     "linear": linear,
     "tall": tall,
 }

@@ -1,6 +1,5 @@
 """The route of a fit, as a value. Every choice of algorithm, engine and size is made here."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -15,7 +14,7 @@ from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.precomputed import Lookup, Precomputed
 
 AlgorithmName: TypeAlias = Literal[
-    "small", "interior", "batched", "decomposition", "linear", "tall"
+    "small", "interior", "batched", "decomposition", "lagrangian", "linear", "tall"
 ]
 Precision: TypeAlias = Literal["float32", "float64"]
 AUTO = -1
@@ -23,10 +22,10 @@ AUTO = -1
 TINY_ROWS = 256  # up to here the whole Gram matrix is best, whatever the kernel or the budget
 _SMALL_VARIABLES = 1024  # beyond this, most of the whole Gram matrix would go unused
 _MANY = 8  # problems, from which NumPy is faster stepping them together than one at a time
-_BATCHED_ROWS = 5000  # beyond this, float32 and shrinking save more than a batch does
+_BATCHED_VARIABLES = 2600  # beyond this, shrinking saves more than a batch or a stored matrix does
 _CACHE_WIDTH = 192  # with fewer features, a kernel row is cheaper to compute again than to store
 _TALL_ROWS = 50_000  # below this, solving the parts takes as long as solving the whole
-_TALL_STEPS = 1000  # that its parts may need, which `max_iter` must allow
+_LEAST_STEPS = 1000  # with a lower `max_iter`, only "linear" is sure to have a good iterate
 _COPIES = 6  # of a float64 block that a factorisation holds at once
 # Each size of Newton step takes a second to compile, and under a transform one must serve.
 _COMPILED_NEWTON_SIZES, _TRACED_NEWTON_SIZE = (512, 1024, 1280, 1536, 2048, 2560, 3072, 4096), 1536
@@ -41,7 +40,7 @@ class Plan:
     `Plan("decomposition")` as the option `plan`. The fields below that you leave out are filled in.
 
     Attributes:
-        algorithm: "small", "interior", "batched", "decomposition", "linear" or "tall".
+        algorithm: "small", "interior", "batched", "decomposition", "lagrangian", "linear" or "tall".
         engine: "numpy" or "xla".
         precision: "float32" or "float64", for the kernel entries that choose the steps.
         batch: How many problems step together.
@@ -64,6 +63,7 @@ class Plan:
     padded_rows: int = field(default=0, repr=False)  # 0 if the rows stay as they are
     sharing: int = field(default=1, repr=False)  # problems on the same rows that step together
     threads: bool = field(default=False, repr=False)  # whether batches run side by side
+    shares_gram: bool = field(default=False, repr=False)  # whether that of all rows is stored
     sharded: bool = field(default=False, repr=False)
     memory: float = field(default=0.0, repr=False)
     first_budget: float = field(default=1.0, repr=False)  # of the first call to `advance`
@@ -72,6 +72,7 @@ class Plan:
     extra_accuracy: bool = field(default=False, repr=False)
     cache_batch: int = field(default=0, repr=False)  # rows that are computed at a time
     shrinks: bool = field(default=False, repr=False)
+    ramps: bool = field(default=False, repr=False)  # whether a cold start admits rows gradually
     newton_sizes: tuple[int, ...] = field(default=(), repr=False)
     step_cost: float = field(default=1.0, repr=False)  # of a Newton step in SMO steps, against XLA
     admm_tries: int = field(default=6, repr=False)  # without halving the violation
@@ -92,9 +93,9 @@ class Plan:
         return (self.fallback or self).engine == "xla"
 
     @property
-    def placement(self) -> tuple[bool, bool]:
+    def placement(self) -> tuple[bool, ...]:
         """Plans that agree in this can share their rows."""
-        return self.sharded, self.padded_rows > 0
+        return self.sharded, self.padded_rows > 0, self.shares_gram
 
     @property
     def has_batch_axis(self) -> bool:
@@ -148,6 +149,9 @@ def make_plan(kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
         # On tiny data further digits cost little, and make the order of the rows irrelevant.
         extra_accuracy=shape.all_rows <= TINY_ROWS,
     )
+    if _shares_gram(kernel, shape, plan):
+        plan, kernel = _with(plan, shares_gram=True), Precomputed()
+        shape = shape._replace(features=1, sparse=False)
     algorithm = "decomposition" if sharded else _algorithm(kernel, shape, settings, plan)
     if given.algorithm != "auto" and not sharded and shape.rows >= 4:
         algorithm = _checked(given.algorithm, kernel, shape, settings)
@@ -181,25 +185,49 @@ def work_in_entries(kernel: Kernel, rows: int, features: float) -> float:
 
 
 def _suits_batch(shape: Shape) -> bool:
-    narrow = not shape.sparse and shape.features < _CACHE_WIDTH
-    small = shape.rows * shape.sides <= (_BATCHED_ROWS if narrow else _SMALL_VARIABLES)
-    return small and shape.row_sets * shape.sharing >= _MANY
+    is_narrow = not shape.sparse and shape.features < _CACHE_WIDTH
+    return (
+        is_narrow
+        and shape.rows * shape.sides <= _BATCHED_VARIABLES
+        and shape.row_sets * shape.sharing >= _MANY
+    )
+
+
+def _shares_gram(kernel: Kernel, shape: Shape, plan: Plan) -> bool:
+    """Whether pairs of classes had better look their entries up in the matrix of all rows."""
+    is_costly = (shape.sparse or shape.features >= _CACHE_WIDTH) and not is_linear(kernel)
+    fits = 8 * shape.all_rows**2 <= plan.memory / 4 and shape.rows <= _BATCHED_VARIABLES
+    return plan.engine == "numpy" and is_costly and fits and shape.row_sets >= 6
 
 
 def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> AlgorithmName:
     variables, in_numpy = shape.rows * shape.sides, plan.engine == "numpy"
     is_small = variables <= _SMALL_VARIABLES and _COPIES * 8 * variables**2 <= plan.memory
+    if in_numpy and _suits_batch(shape) and shape.all_rows > TINY_ROWS:
+        return "batched"
     if shape.rows <= TINY_ROWS:
         return "small"
-    if in_numpy and _suits_batch(shape) and not shape.sparse and shape.features < _CACHE_WIDTH:
-        return "batched"
-    # Compiled, the linear solver is the quicker. In NumPy each of its steps takes a millisecond.
-    if is_small and (in_numpy or not is_linear(kernel)):
-        return "small"
     if not is_linear(kernel):
-        return "decomposition"
-    is_tall = shape.rows >= max(_TALL_ROWS, 3 * part_size(shape.rows, int(shape.features)))
-    return "tall" if is_tall and _allows_parts(shape, settings) else "linear"
+        # NumPy has a cost for each round, so the whole matrix stays the quicker for longer.
+        fits = variables <= _BATCHED_VARIABLES and 16 * variables**2 <= plan.memory
+        is_light = not shape.sparse and shape.features < _CACHE_WIDTH
+        if (
+            in_numpy
+            and fits
+            and is_light
+            and (not is_small or (has_product_form(kernel) and variables > 700))
+        ):
+            return "batched"
+        return "small" if is_small else "decomposition"
+    has_steps = not (shape.sparse or settings.traced) and settings.max_steps >= _LEAST_STEPS
+    if has_steps and shape.rows >= max(_TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))):
+        return "tall"
+    is_narrow = (
+        shape.features <= min(shape.rows / 2, 1024) and variables * shape.features <= 1 << 25
+    )
+    if in_numpy and has_steps and is_narrow:
+        return "lagrangian"
+    return "small" if in_numpy and is_small else "linear"
 
 
 def part_size(rows: int, features: int) -> int:
@@ -207,24 +235,23 @@ def part_size(rows: int, features: int) -> int:
     return bucket(int((rows * features) ** (2 / 3)))
 
 
-def _allows_parts(shape: Shape, settings: Settings) -> bool:
-    return not (shape.sparse or settings.traced) and settings.max_steps >= _TALL_STEPS
-
-
 def _checked(
     algorithm: AlgorithmName, kernel: Kernel, shape: Shape, settings: Settings
 ) -> AlgorithmName:
-    if algorithm in ("linear", "tall") and not is_linear(kernel):
+    if algorithm in ("lagrangian", "linear", "tall") and not is_linear(kernel):
         raise ValueError(f"The algorithm {algorithm!r} needs the Linear kernel.")
-    if algorithm == "tall" and not _allows_parts(shape, settings):
-        raise ValueError(
-            f"The algorithm 'tall' needs dense, concrete rows, and max_iter of {_TALL_STEPS} or more."
-        )
+    if algorithm in ("lagrangian", "tall") and shape.sparse:
+        raise ValueError(f"The algorithm {algorithm!r} needs dense rows.")
+    if algorithm == "tall" and settings.traced:
+        raise ValueError("The algorithm 'tall' cannot run under a transform.")
     return algorithm
 
 
 def _with(plan: Plan, **changes: object) -> Plan:
-    return dataclasses.replace(plan, **changes)  # type: ignore[arg-type]
+    """A changed copy. `dataclasses.replace` would take a tenth of a tiny fit's time."""
+    copy = object.__new__(Plan)
+    vars(copy).update(vars(plan), **changes)
+    return copy
 
 
 def _chosen(given: int, default: int) -> int:
@@ -285,19 +312,22 @@ def _small(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan
 
 
 def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
-    working_set = _working_set(128, shape, settings)
-    fallback = _then(
-        "linear" if is_linear(kernel) else "decomposition", plan, kernel, shape, settings
-    )
-    member_bytes = 8 * (working_set**2 + 20 * shape.rows * shape.sides)
-    most = int(min(plan.memory, 1 << 27)) // (member_bytes * shape.sharing)
+    variables, precision = shape.rows * shape.sides, _precision(kernel, settings)
+    # A batch of many is quicker in rounds, unless those would compute as many entries as it has.
+    is_whole = variables <= 512 * shape.sharing**0.3 or shape.row_sets < _MANY
+    is_whole = _chosen(settings.given.working_set, not is_whole) == 0
+    working_set = 0 if is_whole else _working_set(160 if variables < 1000 else 224, shape, settings)
+    block_bytes = (4 if precision == "float32" else 8) * (working_set or variables) ** 2
+    vector_bytes = 8 * 20 * variables  # the state and its temporaries
+    set_bytes = (1 if is_whole else shape.sharing) * block_bytes + shape.sharing * vector_bytes
+    algorithm: AlgorithmName = "linear" if is_linear(kernel) else "decomposition"
     return _with(
         plan,
-        **_batch_sizes(most, shape, settings, plan),
-        precision=_precision(kernel, settings),
+        **_batch_sizes(int(min(plan.memory, 1 << 27)) // set_bytes, shape, settings, plan),
+        precision=precision,
         working_set=working_set,
-        patience=20,
-        fallback=fallback,
+        patience=20 if shape.row_sets * shape.sharing >= _MANY else 5,
+        fallback=_then(algorithm, plan, kernel, shape, settings),
     )
 
 
@@ -323,6 +353,8 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
 
     # A cached block is gathered from all over memory, and costs more than a computed one.
     working_set = 256 if rows <= 2048 or cache_rows else 512 if rows <= 5120 else 1024
+    if plan.engine == "numpy" and not cache_rows:  # where a round has a larger fixed cost
+        working_set = 512 if rows * shape.sides <= 2560 else 768 if rows <= 50_000 else 1024
     plan = _with(
         plan,
         precision=precision,
@@ -330,6 +362,10 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
         cache_rows=cache_rows,
         cache_batch=fetched,
         shrinks=not cache_rows and own_rows > 2048,  # it saves nothing within one tile
+        # Early moves are often undone, but in NumPy the extra epochs cost more on all but many rows.
+        ramps=not cache_rows
+        and own_rows > 2048
+        and rows >= (4096 if plan.engine == "xla" else 20_000),
         newton_rows=newton_rows,
         newton_sizes=(*(size for size in sizes if size < newton_rows), newton_rows),
         step_cost=1.0 if plan.engine == "xla" else 0.25,
@@ -354,6 +390,12 @@ def _linear(plan: Plan, _: Kernel, shape: Shape, __: Settings) -> Plan:
     return _with(plan, first_budget=max(steps, 1.0) if plan.engine == "xla" else 1.0)
 
 
+def _lagrangian(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
+    steps = 1e8 // (shape.rows * (shape.features + 100))  # in a tenth of a second
+    fallback = _then("linear", plan, kernel, shape, settings)
+    return _with(plan, first_budget=max(steps, 1.0), fallback=fallback)
+
+
 def _tall(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     """Its parts are its working sets, and its fallback solves them. NumPy does the rest."""
     rows = _chosen(settings.given.working_set, part_size(shape.all_rows, int(shape.features)))
@@ -372,6 +414,7 @@ _BUILDERS = {
     "interior": _interior,
     "batched": _batched,
     "decomposition": _decomposition,
+    "lagrangian": _lagrangian,
     "linear": _linear,
     "tall": _tall,
 }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsvm.backend.arrays import diagonal_of, largest, marked_indices
-from jaxsvm.backend.engine import choose, cond, map_members, namespace, while_loop
+from jaxsvm.backend.engine import choose, cond, map_members, namespace, select, while_loop
 from jaxsvm.backend.linalg import inverse, matmul, submatrix
 from jaxsvm.backend.tiling import map_batch
 from jaxsvm.backend.types import Array, Scalar
@@ -42,30 +42,38 @@ class State(NamedTuple):
 def prepare(dataset: Dataset, _: Plan) -> tuple[Array, None]:
     """The Gram matrix of each set of rows. Apart from this, one program serves every kernel."""
     geometry = dataset.geometry(dataset.tolerance, stored=False)
-    return dataset.place.run(_matrices, geometry, dataset.batch_index()), None
+    return dataset.place.run(gram_matrices, geometry, dataset.batch_index()), None
 
 
-def _matrices(geometry: Geometry, index: Array) -> Array:
+def gram_matrices(geometry: Geometry, index: Array) -> Array:
     size = index.shape[-1]
     method = unless_small(geometry.method, geometry.X, size, size, geometry.origin)
     return map_batch(geometry.replace(method=method).block, index, size * size, geometry.X)
 
 
-def _product(K: Array, c: Array) -> Array:
+def scores_from(K: Array, c: Array) -> Array:
     """Kc for each problem."""
-    return matmul(c.reshape(len(K), -1, c.shape[-1]), K).reshape(c.shape)
+    by_matrix = c.reshape(len(K), -1, c.shape[-1]).astype(K.dtype, copy=False)
+    return matmul(by_matrix, K).reshape(c.shape).astype(float, copy=False)
+
+
+def with_sides(K: Array, coef: Array) -> Array:
+    """The matrices with a row and a column for each variable."""
+    sides = coef.shape[-2]
+    return K if sides == 1 else namespace(K).tile(K, (1, sides, sides))
 
 
 def init(problem: Problem, start: Start) -> State:
     xp, count = namespace(start), len(start.coef)
-    scores = _product(problem.data, net(start.coef))
+    c = net(start.coef)
+    scores = select(c.any(), lambda: scores_from(problem.data, c), xp.zeros(c.shape))
     return State(start.coef, scores, xp.zeros(count), xp.full(count, np.inf), xp.zeros(count, bool))
 
 
 def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None) -> State:
     """One round: a Newton step unless it is the first, and then SMO."""
     xp, plan, K, qp, goal = namespace(state), problem.plan, problem.data, problem.qp, problem.goal
-    coef, scores, sides = state.coef, state.scores, state.coef.shape[-2]
+    coef, scores = state.coef, state.scores
     patience = plan.patience * (qp.lower < qp.upper).sum((-2, -1)) + _LEAST_PATIENCE
     limit = last = xp.minimum(patience, goal.max_steps)
     if plan.newton_rows:
@@ -78,10 +86,10 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
     exact = xp.minimum(goal.inner_tol, _EXTRA_ACCURACY * goal.tol)
     # The margin of a nu-SVC is not known yet.
     tol = xp.where(plan.extra_accuracy | (goal.per_margin > 0), exact, goal.inner_tol)
-    whole = K if sides == 1 else xp.tile(K, (1, sides, sides))
+    whole = with_sides(K, coef)
     coef, steps = smo.improve(whole, qp, coef, qp.neg_gradient(scores), 1.0, tol, 0.0, allowed)
 
-    scores = _product(K, net(coef))
+    scores = scores_from(K, net(coef))
     bias, violation = bias_and_violation(qp, coef, qp.neg_gradient(scores))
     solved = violation <= (exact if plan.extra_accuracy else goal.inner_tol) * goal.unit(bias)
     done = state.done | solved | (steps < allowed) | (state.steps + steps >= limit)
@@ -116,7 +124,7 @@ def judge(problem: Problem, coef: Array, steps: Array, failure: Array) -> Soluti
         problem.qp,
         problem.goal,
         coef,
-        _product(K, c),
+        scores_from(K, c),
         error_bound=_EPS * sizes[..., None, :],
         curvature=curvature.max(-1),
         steps=steps,
@@ -135,7 +143,7 @@ def _newton_steps(problem: Problem, state: State, due: Array) -> tuple[Array, Ar
 
     matrix = namespace(due).arange(count) // (count // len(K))
     coef = map_members(of_member, (matrix, due, problem.qp, state.coef, state.scores))
-    return coef, _product(K, net(coef))
+    return coef, scores_from(K, net(coef))
 
 
 def _newton_step(K: Array, qp: QP, coef: Array, scores: Array, most: int) -> Array:

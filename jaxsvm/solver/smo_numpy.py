@@ -13,7 +13,7 @@ FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
 # Going this far past the optimum of two similar rows saves a tenth of the steps. It costs steps if
 # they are unrelated, or if there are so few variables that exact steps would end the work.
 STRETCH, STRETCH_FROM = 0.5, 65
-_FEW = 6  # problems, which take as long one at a time as in a batch
+_FEW = 5  # problems, which take as long one at a time as in a batch
 _STRIDE = 8  # steps of a batch between two looks at its KKT violations
 
 
@@ -42,10 +42,13 @@ def improve(
     live = np.flatnonzero((violation > goal) & (max_steps > 0))
     matrix = np.arange(count) // (count // len(K))
     if len(live) > _FEW:
-        box = lower.ravel(), upper.ravel(), group.ravel().astype(np.intp)
+        rooms, groups = np.array([upper - coef, coef - lower]), group.ravel().astype(np.intp)
         live = _step_together(
-            K, matrix, box, coef, slopes, masks, live, unit, goal, steps, max_steps
+            K, matrix, groups, rooms, slopes, masks, live, unit, goal, steps, max_steps
         )
+        # The bound nearer to 0 costs no digits. A variable that reaches a bound must equal it.
+        from_lower = (rooms[1] == 0) | ((rooms[0] > 0) & (abs(lower) <= abs(upper)))
+        coef = np.where(from_lower, lower + rooms[1], upper - rooms[0])
     for k in live:
         limits = float(unit[k]), float(goal[k]), math.ceil(min(max_steps[k] - steps[k], 2**62))
         box = lower[k], upper[k]
@@ -77,9 +80,12 @@ def _step_alone(
     halves, tiny = K.diagonal() / 2, float(np.finfo(K.dtype).tiny) ** 0.5
     half, values, floors, ceilings = halves.tolist(), coef.tolist(), lower.tolist(), upper.tolist()
     stretch, inf = STRETCH * (len(K) >= STRETCH_FROM), math.inf
-    work, scalar = np.empty_like(up), np.empty((), K.dtype)
+    flat = FLAT * abs(halves) + tiny
+    # An array, even of one number, is quicker to use than a Python float.
+    work, scalar, own = np.empty_like(up), np.empty((), K.dtype), np.empty((), K.dtype)
     roots: list[tuple[np.ndarray, np.ndarray] | None] = [None] * len(K)
     add, subtract, multiply, divide = np.add, np.subtract, np.multiply, np.divide
+    sqrt, maximum = np.sqrt, np.maximum
 
     steps = turn = idle = 0
     while steps < max_steps and idle < groups:
@@ -90,10 +96,8 @@ def _step_alone(
         scalar[()] = highest = up.item(i)
         if (known := roots[i]) is None:  # the roots of half of each pair's curvature
             row = K[i]
-            root = halves - row
-            root += half[i]
-            np.maximum(root, FLAT * abs(half[i]) + tiny, out=root)
-            known = roots[i] = row, np.sqrt(root, root)
+            own[()], root = half[i], halves - row
+            known = roots[i] = row, sqrt(maximum(add(root, own, root), flat, out=root), root)
         row, root = known
         j = divide(add(low, scalar, work), root, work).argmax()
         slope = highest + low.item(j)
@@ -135,8 +139,8 @@ def _step_alone(
 def _step_together(
     K: np.ndarray,
     matrix: np.ndarray,
-    box: tuple[np.ndarray, np.ndarray, np.ndarray],
-    coef: np.ndarray,
+    group: np.ndarray,
+    rooms: np.ndarray,
     all_slopes: np.ndarray,
     all_masks: np.ndarray,
     live: np.ndarray,
@@ -145,45 +149,52 @@ def _step_together(
     steps: np.ndarray,
     max_steps: np.ndarray,
 ) -> np.ndarray:
-    """Step the `live` problems in place until few remain, and return those."""
-    (lower, upper, group), size, groups = box, K.shape[-1], all_masks.shape[1]
-    table, values = K.reshape(-1, size), coef.reshape(-1)
+    """Step the `live` problems in place until few remain, and return those.
+
+    `rooms` has each variable's distance to its upper bound, and then to its lower one.
+    """
+    size, groups, table = K.shape[-1], all_masks.shape[1], K.reshape(-1, K.shape[-1])
     slopes, masks = all_slopes[live], all_masks.take(live, 2)
-    halves = K.diagonal(0, 1, 2)[matrix[live]] / 2
-    floor = float(FLAT * abs(halves).min() + np.finfo(K.dtype).tiny ** 0.5)
-    mask_of, turn = np.array([-np.inf, 0], K.dtype), 0
+    halves, tiny = K.diagonal(0, 1, 2)[matrix[live]] / 2, np.finfo(K.dtype).tiny ** 0.5
+    flat = FLAT * abs(halves) + tiny
+    stretch, mask_of = STRETCH * (size >= STRETCH_FROM), np.array([-np.inf, 0], K.dtype)
+    # A straight line stands in for the stretch of one problem, which takes more operations.
+    unlikes = 0.3 * stretch / (abs(K.diagonal(0, 1, 2)).mean(1, float)[matrix] / 2 + tiny)
+    # A step uses up i's room above and j's below, and adds to i's below and j's above.
+    side, sign, turn = np.array([[0], [1], [1], [0]]), np.array([[-1.0], [-1], [1], [1]]), 0
 
     while len(live) > _FEW:
-        # Where each problem starts: in the arrays of the live ones, in those of all, and in K.
-        here, there, first_row = np.arange(len(live)) * size, live * size, matrix[live] * size
+        # Where each problem starts: in the arrays of the live ones, in K, in `rooms` and in `masks`.
+        here, first_row = np.arange(len(live)) * size, matrix[live] * size
+        in_rooms, in_masks = live * size + side * rooms[0].size, here + side * masks[0].size
         own_unit, work = unit[live], np.empty_like(slopes)
+        unlike = unlikes[live]
         stride = math.ceil(min(_STRIDE, (max_steps - steps)[live].min()))
         for _ in range(stride):
             turn = (turn + 1) % groups
             i = np.add(masks[0, turn], slopes, work).argmax(1)
-            highest, row = work.take(here + i), table.take(first_row + i, 0)
+            at_i, row = here + i, table.take(first_row + i, 0)
             curvature = halves - row  # half of it
-            curvature += halves.take(here + i)[:, None]
-            np.maximum(curvature, floor, out=curvature)
+            curvature += halves.take(at_i)[:, None]
+            np.maximum(curvature, flat, out=curvature)
             slope = masks[1, turn] - slopes
-            slope += highest[:, None]
+            slope += work.take(at_i)[:, None]
             np.multiply(np.abs(slope, work), slope, work)
             j = np.divide(work, curvature, work).argmax(1)
 
-            pair = np.array([i, j])
-            place, local = pair + there, pair + here
-            old, floors, ceilings = values.take(place), lower.take(place), upper.take(place)
-            above, below = ceilings[0] - old[0], old[1] - floors[1]
-            length = slope.take(local[1]) / curvature.take(local[1]) * own_unit / 2
-            length = np.fmax(np.minimum(length, np.minimum(above, below)), 0)
-            # A variable that reaches its bound must equal it exactly.
-            old[0] = np.where(length >= above, ceilings[0], old[0] + length)
-            old[1] = np.where(length >= below, floors[1], old[1] - length)
-            values.put(place, old)
-            if groups == 2:
-                local += group.take(place) * slopes.size
-            masks[0].put(local, mask_of.take(old < ceilings))
-            masks[1].put(local, mask_of.take(old > floors))
+            at_j, pairs = here + j, np.array([i, j, i, j])
+            bend, places = curvature.take(at_j), pairs + in_rooms
+            factor = np.maximum(0.5 + 0.4 * stretch - unlike * bend, 0.5)
+            room, length = rooms.take(places), slope.take(at_j) / bend * factor * own_unit
+            length = np.fmax(np.minimum(np.minimum(length, room[0]), room[1]), 0)
+            room += sign * length
+            rooms.put(places, room)
+            pairs += (
+                in_masks
+                if groups == 1
+                else in_masks + group.take(places, mode="wrap") * slopes.size
+            )
+            masks.put(pairs, mask_of.take(room > 0))
             row -= table.take(first_row + j, 0)
             row *= (length / own_unit).astype(K.dtype)[:, None]
             slopes -= row
@@ -192,6 +203,6 @@ def _step_together(
         goes_on = (_violation(slopes, masks) > goal[live]) & (steps < max_steps)[live]
         if not goes_on.all():
             live, slopes, halves = live[goes_on], slopes[goes_on], halves[goes_on]
-            masks = masks.compress(goes_on, 2)
+            flat, masks = flat[goes_on], masks.compress(goes_on, 2)
     all_slopes[live], all_masks[:, :, live] = slopes, masks
     return live

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend.arrays import diagonal_of, random_keys, set_entries, take_entries, top
+from jaxsvm.backend.arrays import (
+    diagonal_of,
+    random_keys,
+    set_entries,
+    take_entries,
+    top,
+    without_none,
+)
 from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
 from jaxsvm.backend.engine import namespace, select
 from jaxsvm.backend.types import Array, Scalar
@@ -116,7 +123,7 @@ def solve_round(
         qp, point, others.reshape(coef.shape), 3 * count // 2, explore, steps.max()
     )
     chosen = xp.concatenate([fresh, xp.where(take_entries(among, kept), kept, among.shape[-1])], -1)
-    chosen = xp.sort(chosen) if in_order else chosen
+    chosen = without_none(xp.sort(chosen) if in_order else chosen, among.shape[-1], count)
     K = gram(rows_of(coef, chosen))
     block, old, neg_gradient = subproblem(qp, coef, point.scores, chosen, devices)
     new, taken = smo.improve(
@@ -128,7 +135,7 @@ def solve_round(
         tol=0.5 * goal.inner_tol * goal.unit(point.bias),
         # Stop near the largest violation outside the working set.
         shrink=xp.minimum(xp.maximum(devices.max(left_out), _SHRINK[0]), _SHRINK[1]),
-        max_steps=xp.minimum(_STEPS * old.shape[-1], goal.max_steps - steps),
+        max_steps=xp.minimum(_STEPS * 4 * count * devices.size, goal.max_steps - steps),
     )
     # Free variables that have just moved are the likeliest to move again.
     priority = devices.own(flat(4 * block.free(new) + 2 * (new != old))) + take_entries(

@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxsvm
 import reference
 from jaxsvm.kernels import RBF, Linear
-from jaxsvm.solver import decomposition as steps
 from jaxsvm.testing import check_kkt, overlapping_data, regression_data, separable_data
 from tests.problems import (
     KERNELS,
@@ -18,13 +17,13 @@ from tests.problems import (
     SEMIDEFINITE,
     TASKS,
     clouds,
-    data_for,
     fit,
     solve,
 )
+from tests.routes import COMPILED_ROUTES, fit_svc
 
 pytestmark = [
-    pytest.mark.usefixtures("early_decomposition"),
+    pytest.mark.usefixtures("route"),
     pytest.mark.filterwarnings("error::jaxsvm.ConvergenceWarning"),
 ]
 
@@ -106,14 +105,16 @@ def test_problems_larger_than_the_working_set_agree(task, name, data):
     fit_and_compare(task, name, data.draw(problems(task, MANY)))
 
 
+@pytest.mark.parametrize("route", ["default"], indirect=True)
+@pytest.mark.parametrize("engine", ["numpy", "xla"])
 @settings(max_examples=3)
 @given(separable_data(LARGE, features=192), powers_of_ten(0, 2))
-def test_problems_larger_than_the_cache_agree(data, C):
+def test_problems_larger_than_the_cache_agree(engine, data, C):
     X, y = data
     kernel, gram = KERNELS["rbf"](1 / X.var() / X.shape[1])
-    budget = 400_000
-    model = jaxsvm.fit_svc(kernel, X, y, C=C, tol=TOL, memory_budget=budget)
-    assert 0 < steps.cache_slots(kernel, X, 512, 512, budget) < len(model.support)
+    options = {"memory_budget": 400_000, "plan": jaxsvm.Plan(engine=engine)}
+    model = fit_svc(kernel, X, y, C=C, tol=TOL, **options)
+    assert 0 < jaxsvm.plan_fit(kernel, X, y, **options).cache_rows < len(model.support)
     assert_agrees(model, gram, X, y, C=C)
 
 
@@ -123,7 +124,7 @@ def test_problems_larger_than_the_cache_agree(data, C):
 def test_the_hard_margin_dual_agrees_with_the_primal(rows, data):
     X, y = data.draw(separable_data(rows))
     plane = reference.solve_hard_margin(X, y)
-    model = jaxsvm.fit_svc(Linear(), X, y, C=np.inf, tol=TOL)
+    model = fit_svc(Linear(), X, y, C=np.inf, tol=TOL)
     assert_allclose(model.weights, plane.weights, atol=1e-4 * abs(plane.weights).max())
     assert model.intercept == pytest.approx(plane.intercept, abs=1e-4)
     assert model.info.objective == pytest.approx(plane.objective, rel=1e-5)
@@ -132,7 +133,7 @@ def test_the_hard_margin_dual_agrees_with_the_primal(rows, data):
 @given(classes(FEW), powers_of_ten(-2, 2))
 def test_the_soft_margin_primal_is_the_dual_plus_the_gap(data, C):
     X, y = data
-    model = jaxsvm.fit_svc(Linear(), X, y, C=C)
+    model = fit_svc(Linear(), X, y, C=C)
     hinge = np.maximum(0, 1 - y * jaxsvm.decision_function(model, X)).sum()
     primal = model.weights @ model.weights / 2 + C * hinge
     assert primal == pytest.approx(model.info.objective + model.info.duality_gap, rel=1e-7)
@@ -148,7 +149,7 @@ def test_scores_respect_permutation_label_flips_and_translation(rows, data):
 
     def scores(rows=slice(None), sign=1, shift=0):
         given = (X + shift)[rows], sign * y[rows], arguments["C"], arguments["sample_weight"][rows]
-        return sign * jaxsvm.decision_function(jaxsvm.fit_svc(RBF(gamma), *given, TOL), X + shift)
+        return sign * jaxsvm.decision_function(fit_svc(RBF(gamma), *given, TOL), X + shift)
 
     for changed in (scores(rows=order), scores(sign=-1), scores(shift=shift)):
         assert_allclose(changed, scores(), atol=1e-3)
@@ -168,19 +169,19 @@ def test_agreement_fails_with_a_broken_intercept_or_kernel():
             return super().profile(1.01 * squared)
 
     (X, y), (kernel, gram) = clouds(), KERNELS["rbf"](0.5)
-    model = jaxsvm.fit_svc(kernel, X, y, tol=TOL)
+    model = fit_svc(kernel, X, y, tol=TOL)
     assert_agrees(model, gram, X, y)
     for broken in (
         model.replace(intercept=model.intercept + 1e-4),
-        jaxsvm.fit_svc(Broken(0.5), X, y, tol=TOL),
+        fit_svc(Broken(0.5), X, y, tol=TOL),
     ):
         with pytest.raises(AssertionError):
             assert_agrees(broken, gram, X, y)
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_few_hundred_rows_agree_by_the_default_solver(task, monkeypatch):
-    monkeypatch.undo()  # of `early_decomposition`
-    (X, y), (kernel, gram) = data_for(task, MANY[0]), KERNELS["rbf"](0.5)
-    model = fit(task, kernel, X, y, tol=TOL, **PARAMETERS[task])
-    assert_agrees(model, gram, X, y, **PARAMETERS[task])
+@pytest.mark.parametrize("route", COMPILED_ROUTES, indirect=True)
+@pytest.mark.parametrize(("task", "name"), [("svc", "linear"), ("nu_svr", "rbf")])
+@settings(max_examples=4)
+@given(data=st.data())
+def test_every_algorithm_agrees_when_it_is_compiled(task, name, data):
+    fit_and_compare(task, name, data.draw(problems(task, MANY)))

@@ -1,4 +1,4 @@
-"""Inputs on which SVM libraries are known to fail, at default settings, by both solvers."""
+"""Inputs on which SVM libraries are known to fail, at default settings, on every route."""
 
 import pickle
 import subprocess
@@ -13,13 +13,14 @@ from sklearn.datasets import load_breast_cancer, load_iris
 
 import jaxsvm
 import reference
-from jaxsvm import decision_function, fit_svc, predict
+from jaxsvm import decision_function, predict
 from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.testing import check_kkt
 from tests.problems import KERNELS, LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit, solve
+from tests.routes import fit_nu_svc, fit_one_class, fit_svc, fit_svr
 
 pytestmark = [
-    pytest.mark.usefixtures("either_precision", "early_decomposition"),
+    pytest.mark.usefixtures("either_precision", "route"),
     pytest.mark.filterwarnings("error::jaxsvm.ConvergenceWarning"),
 ]
 both_solvers = pytest.mark.parametrize("rows", [SMALL, LARGE])
@@ -176,7 +177,7 @@ def test_a_hard_margin_that_does_not_exist(rows, kernel):
 @pytest.mark.parametrize("kernel", [Linear(), KERNEL], ids=["linear", "rbf"])
 def test_regression_with_every_target_inside_the_tube(rows, kernel):
     X, y = clouds(rows)
-    model = pickle.loads(pickle.dumps(jaxsvm.fit_svr(kernel, X, 5 + 0.05 * y, epsilon=0.1)))
+    model = pickle.loads(pickle.dumps(fit_svr(kernel, X, 5 + 0.05 * y, epsilon=0.1)))
     assert model.support_vectors.shape == (0, 3)
     assert_allclose(predict(model, X), np.full(rows, 5.0))
     assert_allclose(jax.jit(predict)(model, X), np.full(rows, 5.0))
@@ -186,7 +187,7 @@ def test_regression_with_every_target_inside_the_tube(rows, kernel):
 @pytest.mark.parametrize("nu", [1e-6, 0.1, 0.5, 1.0])
 def test_one_class_leaves_out_at_most_a_fraction_nu(rows, spread, nu):
     X = 1 + spread * clouds(rows)[0]
-    model = jaxsvm.fit_one_class(KERNEL, X, nu=nu)
+    model = fit_one_class(KERNEL, X, nu=nu)
     check_kkt(model, X, nu=nu)
     assert (predict(model, X) == -1).sum() <= nu * rows <= len(model.support)
     assert predict(model, [50, 50, 50]) == -1
@@ -195,8 +196,8 @@ def test_one_class_leaves_out_at_most_a_fraction_nu(rows, spread, nu):
 def test_one_class_with_huge_scores_keeps_its_intercept_within_tol():
     X = clouds()[0]
     far, weight = X + np.array([6e4, 0, 0]), np.full(SMALL, 50.0)
-    check_kkt(jaxsvm.fit_one_class(Linear(), far), far)
-    in_float32 = jax.jit(lambda X: jaxsvm.fit_one_class(RBF(0.01), X, sample_weight=weight))
+    check_kkt(fit_one_class(Linear(), far), far)
+    in_float32 = jax.jit(lambda X: fit_one_class(RBF(0.01), X, sample_weight=weight))
     with jax.enable_x64(False):
         check_kkt(in_float32(X), X, sample_weight=weight)
 
@@ -206,9 +207,9 @@ def test_an_infeasible_nu_is_refused_with_one_that_works(rows):
     X, y = clouds(rows)[0], np.arange(rows) < rows // 6 * 2
     weight = np.where(y, rows / 3 / y.sum(), rows * 2 / 3 / (~y).sum())
     with pytest.raises(ValueError, match=r"largest feasible nu is 0\.666666\."):
-        jaxsvm.fit_nu_svc(KERNEL, X, y, nu=0.7, sample_weight=weight)
+        fit_nu_svc(KERNEL, X, y, nu=0.7, sample_weight=weight)
     for nu in (0.666666, 2 / 3):
-        model = jaxsvm.fit_nu_svc(KERNEL, X, y, nu=nu, sample_weight=weight)
+        model = fit_nu_svc(KERNEL, X, y, nu=nu, sample_weight=weight)
         check_kkt(model, X, y, nu=nu, sample_weight=weight)
 
 

@@ -11,11 +11,11 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
-import jaxsvm
-from jaxsvm import decision_function, fit_svc, predict
+from jaxsvm import decision_function, predict
 from jaxsvm.kernels import RBF, Linear, Precomputed, Sigmoid
 from jaxsvm.testing import check_kkt
 from tests.problems import KERNELS, LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit
+from tests.routes import fit_svc, fit_svr
 
 pytestmark = [
     pytest.mark.usefixtures("early_decomposition"),
@@ -128,11 +128,11 @@ def test_a_precomputed_matrix_gives_the_model_of_its_kernel(task, rows):
 
 def test_regression_with_an_infinite_C_keeps_every_target_in_the_tube():
     X, y = data_for("svr")
-    model = jaxsvm.fit_svr(RBF(2.0), X, y, C=np.inf, epsilon=0.1)
+    model = fit_svr(RBF(2.0), X, y, C=np.inf, epsilon=0.1)
     assert abs(predict(model, X) - y).max() == pytest.approx(0.1)
     check_kkt(model, X, y, C=np.inf, epsilon=0.1)
     with pytest.raises(ValueError, match="within epsilon"):
-        jaxsvm.fit_svr(Linear(), X, y, C=np.inf)
+        fit_svr(Linear(), X, y, C=np.inf)
 
 
 @pytest.mark.parametrize("name", ["rbf", "linear"])

@@ -8,10 +8,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsvm
-from jaxsvm import binary_scores, decision_function, fit_svc, predict
+from jaxsvm import binary_scores, decision_function, predict
 from jaxsvm.kernels import RBF, Linear, Matern52
 from jaxsvm.testing import check_kkt
 from tests.problems import KERNELS, PARAMETERS, SMALL, fit, solve
+from tests.routes import fit_nu_svc, fit_svc
 
 pytestmark = [
     pytest.mark.usefixtures("early_decomposition"),
@@ -108,7 +109,7 @@ def test_a_class_with_no_weight_keeps_its_column_and_never_wins(task, strategy):
 def test_the_largest_feasible_nu_suits_every_pair():
     X, y = blobs(3)[0], np.repeat([0, 1, 2], [10, 20, 30])
     with pytest.raises(ValueError, match=r"largest feasible nu is 0\.5\."):
-        jaxsvm.fit_nu_svc(RBF(0.5), X, y, nu=0.9)
+        fit_nu_svc(RBF(0.5), X, y, nu=0.9)
 
 
 @pytest.mark.parametrize(("strategy", "kernel"), [("ovo", RBF(0.5)), ("ovr", Linear())])

@@ -10,12 +10,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsvm
-from jaxsvm import ConvergenceWarning, Status, decision_function, fit_svc
+from jaxsvm import ConvergenceWarning, Status, decision_function
 from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.solver import drivers as host
 from jaxsvm.solver import monitor
 from jaxsvm.testing import check_kkt, kkt_violation
 from tests.problems import LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit
+from tests.routes import fit_svc
 
 pytestmark = [
     pytest.mark.usefixtures("early_decomposition"),

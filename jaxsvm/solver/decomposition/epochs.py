@@ -10,8 +10,7 @@ from jaxsvm.solver.problem import Problem, Start
 from jaxsvm.solver.qp import biases, violations
 from jaxsvm.status import Status
 
-# A cold start on this many rows admits 1/8, 1/4 and 1/2 of them first: early moves are often undone.
-_RAMP, _RAMP_ROWS = 3, 4096
+_RAMP = 3  # epochs of a cold start, which admit 1/8, 1/4 and 1/2 of the rows
 _EARLY_SHRINK, _EPOCH_SHRINK = 0.3, 0.15  # the most that an epoch leaves of the violation
 # A fit ends after this many Newton steps that do not halve the violation, or this many epochs.
 _NEWTON_TRIES, _EPOCHS = 16, 2000
@@ -23,13 +22,10 @@ _PATIENCE, _PER_FREE = 24_000, 24  # SMO steps that take as long as the least st
 def init(problem: Problem, start: Start) -> State:
     xp, geometry, plan = namespace(start), problem.data, problem.plan
     size, devices = geometry.size, geometry.devices
-    pending, ramps = (
-        row_sums(start.coef) - start.known,
-        plan.shrinks and size * devices.size >= _RAMP_ROWS,
-    )
+    pending = row_sums(start.coef) - start.known
     counters = Counters._make([0] * len(Counters._fields))._replace(
         phase=xp.where(devices.max(abs(pending).max()) == 0, Phase.PLAN.value, Phase.WORK.value),
-        epoch=xp.where(start.warm, 1, -_RAMP if ramps else 0),
+        epoch=xp.where(start.warm, 1, -_RAMP if plan.ramps else 0),
         epoch_goal=np.inf,
         squared_moves=devices.sum((4 * start.known**2 + pending**2).sum()),
         curvature=geometry.in_float32,
