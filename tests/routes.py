@@ -1,8 +1,9 @@
-"""Fits that follow the plan of the route that a test is running on. `conftest.py` sets the route."""
+"""Fits that follow the plan of the route that a test is on. `conftest.py` sets the route."""
 
 import functools
 from typing import NamedTuple
 
+import pytest
 import scipy.sparse
 from hypothesis import settings
 
@@ -28,7 +29,7 @@ def _routes(engine):
         "interior": Route(plan("interior"), plan("linear")),
         "batched": Route(plan("batched"), plan("batched")),
         "decomposition": Route(plan("decomposition"), plan("lagrangian")),
-        "cached": Route(plan("decomposition", cache_rows=256), plan("tall")),
+        "cached": Route(plan("decomposition", cache_rows=512), plan("tall")),
     }
 
 
@@ -38,6 +39,9 @@ ROUTES["compiled"] = Route(Plan("decomposition", "xla"), Plan("linear", "xla"), 
 # Each shape compiles for seconds, so most tests take these only in the thorough profile.
 COMPILED_ROUTES = {f"compiled {name}": route for name, route in _routes("xla").items()}
 EARLY_DECOMPOSITION = Route(Plan("decomposition"), Plan("linear"), least_rows=257)
+
+# For a test whose fits take no part in what it checks, or compile on every route.
+one_route = pytest.mark.parametrize("route", ["default"], indirect=True)
 
 current = [Route()]
 
@@ -54,7 +58,9 @@ def plan_for(kernel, X):
 
 
 def fit(task, kernel, X, *arguments, **options):
-    return getattr(jaxsvm, f"fit_{task}")(kernel, X, *arguments, **{"plan": plan_for(kernel, X)} | options)
+    return getattr(jaxsvm, f"fit_{task}")(
+        kernel, X, *arguments, **{"plan": plan_for(kernel, X)} | options
+    )
 
 
 fit_svc, fit_nu_svc, fit_svr, fit_nu_svr, fit_one_class = (

@@ -18,8 +18,8 @@ from jaxsvm.fit.folds import assign_folds, draw_keys
 from jaxsvm.fit.formulations import Formulation
 from jaxsvm.fit.multiclass import Split
 from jaxsvm.fit.paths import Outcome, fit_paths
-from jaxsvm.fit.sigmoids import fit_sigmoids, has_small_class, sharpen
 from jaxsvm.fit.problems import is_indefinite
+from jaxsvm.fit.sigmoids import fit_sigmoids, has_small_class, sharpen
 from jaxsvm.fit.training import Options, Training
 from jaxsvm.model import Model
 from jaxsvm.model.scoring import binary_scores, rows_at_a_time

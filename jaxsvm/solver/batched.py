@@ -15,13 +15,20 @@ from jaxsvm.backend.tiling import map_batch
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels.distances import Method
 from jaxsvm.kernels.tiles import weighted_sum
+from jaxsvm.solver import smo
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.problem import Problem, Progress, Start
-from jaxsvm.solver.qp import QP, bias_and_violation, net, violations
-from jaxsvm.solver.result import ALLOWANCE, Goal, Solution, entry_tolerance, summarise
-from jaxsvm.solver import smo
+from jaxsvm.solver.qp import QP, bias_and_violation, net, snap, violations
+from jaxsvm.solver.result import (
+    ALLOWANCE,
+    Goal,
+    Solution,
+    entry_tolerance,
+    harmless_move,
+    summarise,
+)
 from jaxsvm.solver.small import gram_matrices, scores_from, with_sides
 from jaxsvm.solver.working_set import Point, flat, rows_of, solve_round, with_values
 from jaxsvm.status import Status
@@ -138,7 +145,7 @@ def _whole_round(problem: Problem, state: State, K: Array) -> State:
         state.point,
     )
     allowed = xp.where(state.rests, 0, xp.minimum(_patience(problem), goal.max_steps) - state.steps)
-    excess, tol = qp.neg_gradient(scores) - qp.spread(bias), 0.9 * goal.inner_tol * goal.unit(bias)
+    excess, tol = qp.neg_gradient(scores) - qp.spread(bias), 0.5 * goal.inner_tol * goal.unit(bias)
     unit = xp.where(state.rests, 1, violation)
     new, steps = smo.improve(
         with_sides(K, coef), qp, coef, excess, unit, tol, _LEAST_SHRINK, allowed
@@ -250,14 +257,14 @@ def progress(_: Problem, state: State) -> Progress:
 
 def finish(problem: Problem, state: State) -> Solution:
     xp, qp, goal = namespace(state), problem.qp, problem.goal
-    has_steps = state.steps < goal.max_steps
+    has_steps, curvature = state.steps < goal.max_steps, _curvature(problem, state)
     solution = summarise(
         qp,
         goal,
-        state.point.coef,
+        snap(qp, state.point.coef, harmless_move(goal, state.point.bias, curvature)),
         state.point.scores,
         error_bound=_error_bound(problem, state, _own(problem)),
-        curvature=_curvature(problem, state),
+        curvature=curvature,
         steps=state.steps,
         failure=xp.where(has_steps, Status.STALLED.value, Status.ITERATION_LIMIT.value),
     )

@@ -27,6 +27,7 @@ from jaxsvm.status import Status
 # growth, leave so few rows free that Newton steps become short.
 _FIRST_SIGMA, _GROWTH = 0.2, 2.0
 _QUICK_GROWTH = 8.0  # after an inner problem that took one step
+_ACCURACY = 0.1  # of the tolerance, since a hyperplane magnifies errors at distant rows
 _MOST_STEPS = 120  # ordinary data takes 15 to 70
 _CURVATURE = 0.3  # a step may end where the slope has turned up by this share of the first
 _BACKTRACKS = 12  # each shortens the step up to tenfold
@@ -93,6 +94,7 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
     # The ridge lets a bias move when its group has no free variable.
     identity, ridge = xp.diag(penalty), xp.diag(1e-9 * (1 - penalty))
     limit, zero = xp.minimum(goal.max_steps, _MOST_STEPS), 0 * state.work
+    tol = goal.inner_tol * (1e-3 if problem.plan.extra_accuracy else _ACCURACY)
     one, dot = zero + 1, plain_product(matrix)
     last = xp.minimum(state.iterate.steps + budget, limit)
 
@@ -139,7 +141,7 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
                 2 * largest(abs(v))[0] / old.sigma for v in (new - old.centre, change)
             )
             is_exact = (abs(slope) <= 1e-7 * fall) | (error <= 1e-6 * goal.inner_tol)
-            solved = is_exact & (violation <= goal.inner_tol * goal.unit(unknowns[len(origin) :]))
+            solved = is_exact & (violation <= tol * goal.unit(unknowns[len(origin) :]))
             moves_on = ~solved & (is_exact | (error < 1.5 * violation))
             growth = choose(old.tries == 0, _QUICK_GROWTH, _GROWTH)
             kept = old.centre, old.sigma, after.tries

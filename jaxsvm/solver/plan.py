@@ -1,5 +1,6 @@
 """The route of a fit, as a value. Every choice of algorithm, engine and size is made here."""
 
+import numbers
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -86,6 +87,9 @@ class Plan:
         ):
             if (value := getattr(self, name)) not in (*get_args(kind), "auto"):
                 raise ValueError(f"{name} must be one of {get_args(kind)}, but is {value!r}.")
+        for name in ("batch", "working_set", "cache_rows", "newton_rows"):
+            if not isinstance(value := getattr(self, name), numbers.Integral) or value < AUTO:
+                raise ValueError(f"{name} must be a whole number, but is {value!r}.")
 
     @property
     def is_compiled(self) -> bool:

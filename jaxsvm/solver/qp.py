@@ -176,9 +176,13 @@ def feasible_point(qp: QP, guess: Array) -> Array:
     return xp.where(step >= abs(bound - coef), bound, coef + xp.sign(deficit) * step)
 
 
-def snap(qp: QP, coef: Array) -> Array:
-    """Put on its bound each variable that only rounding error keeps off it."""
-    xp, size = namespace(coef), _ROUNDING * abs(coef).max((-2, -1), keepdims=True)
+def snap(qp: QP, coef: Array, most: Scalar = np.inf) -> Array:
+    """Put on its bound each variable that only rounding error keeps off it, by at most `most`.
+
+    Left free, such a variable would drag the bias from the middle of its interval to one end.
+    """
+    xp = namespace(coef)
+    size = xp.fmin(_ROUNDING * abs(coef).max((-2, -1)), most)[..., None, None]
     return xp.where(
         coef - qp.lower <= size, qp.lower, xp.where(qp.upper - coef <= size, qp.upper, coef)
     )

@@ -35,6 +35,11 @@ class Goal(NamedTuple):
         return xp.where(self.per_margin, margin, 1.0)
 
 
+def harmless_move(goal: Goal, bias: Array, curvature: Scalar) -> Scalar:
+    """A change of one coefficient that moves no score by more than a thousandth of `tol`."""
+    return 1e-3 * goal.tol * goal.unit(bias) / curvature
+
+
 def entry_tolerance(qp: QP, goal: Goal) -> Array:
     """An error in each kernel entry that moves no score by more than a hundredth of `tol`.
 

@@ -111,16 +111,14 @@ def test_weights_that_balance_only_in_exact_arithmetic():
         assert_allclose(traced(C), (score(C), slopes(score, C, 1e-6)[1]), rtol=1e-3)
 
 
-@pytest.mark.parametrize("route", ["small", "large", "linear"])
-def test_either_side_of_a_kink_at_the_default_tolerance(route, request):
-    if route == "large":
-        request.getfixturevalue("early_decomposition")
-    rows = LARGE + 8 * (route == "large")  # a shape for each, since the route is traced once
-    X, y = clouds(rows)
+@pytest.mark.parametrize("algorithm", ["small", "decomposition", "linear"])
+def test_either_side_of_a_kink_at_the_default_tolerance(algorithm):
+    X, y = clouds(LARGE)
     X = X.astype(np.float32).astype(float)
 
     def model(C, tol):
-        return jaxsvm.fit_svc(Linear() if route == "linear" else RBF(0.25), X, y, C, tol=tol)
+        kernel = Linear() if algorithm == "linear" else RBF(0.25)
+        return jaxsvm.fit_svc(kernel, X, y, C, tol=tol, plan=jaxsvm.Plan(algorithm))
 
     exact = functools.partial(model, tol=1e-11)
 

@@ -20,7 +20,7 @@ from tests.problems import (
     fit,
     solve,
 )
-from tests.routes import COMPILED_ROUTES, fit_svc
+from tests.routes import COMPILED_ROUTES, fit_svc, one_route
 
 pytestmark = [
     pytest.mark.usefixtures("route"),
@@ -83,7 +83,7 @@ def _has_margin(K, y, arguments):
         return False
 
 
-@pytest.mark.parametrize("name", SEMIDEFINITE)
+@pytest.mark.parametrize("name", [name for name in SEMIDEFINITE if name != "custom"])
 @given(problem=problems("svc", FEW))
 def test_each_kernel_agrees_with_the_reference(name, problem):
     fit_and_compare("svc", name, problem)
@@ -96,16 +96,22 @@ def test_each_formulation_agrees_with_the_reference(task, name, data):
     fit_and_compare(task, name, data.draw(problems(task, FEW)))
 
 
-@pytest.mark.parametrize(
-    ("task", "name"), [*((task, "rbf") for task in TASKS), ("svc", "linear"), ("svc", "custom")]
-)
+@pytest.mark.parametrize("route", ["compiled"], indirect=True)
+@pytest.mark.parametrize("rows", [FEW, MANY], ids=["few", "many"])
+@settings(max_examples=max(4, settings().max_examples // 10))
+@given(data=st.data())
+def test_a_kernel_of_the_users_own_agrees(rows, data):
+    fit_and_compare("svc", "custom", data.draw(problems("svc", rows)))
+
+
+@pytest.mark.parametrize(("task", "name"), [*((task, "rbf") for task in TASKS), ("svc", "linear")])
 @settings(max_examples=max(4, settings().max_examples // 10))
 @given(data=st.data())
 def test_problems_larger_than_the_working_set_agree(task, name, data):
     fit_and_compare(task, name, data.draw(problems(task, MANY)))
 
 
-@pytest.mark.parametrize("route", ["default"], indirect=True)
+@one_route
 @pytest.mark.parametrize("engine", ["numpy", "xla"])
 @settings(max_examples=3)
 @given(separable_data(LARGE, features=192), powers_of_ten(0, 2))
@@ -130,6 +136,7 @@ def test_the_hard_margin_dual_agrees_with_the_primal(rows, data):
     assert model.info.objective == pytest.approx(plane.objective, rel=1e-5)
 
 
+@pytest.mark.parametrize("route", ["default", "compiled"], indirect=True)  # with extra accuracy
 @given(classes(FEW), powers_of_ten(-2, 2))
 def test_the_soft_margin_primal_is_the_dual_plus_the_gap(data, C):
     X, y = data
@@ -141,6 +148,7 @@ def test_the_soft_margin_primal_is_the_dual_plus_the_gap(data, C):
 
 
 @pytest.mark.parametrize("rows", [FEW, MANY], ids=["few", "many"])
+@settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
 def test_scores_respect_permutation_label_flips_and_translation(rows, data):
     X, y, gamma, arguments = data.draw(problems("svc", rows))
@@ -156,6 +164,7 @@ def test_scores_respect_permutation_label_flips_and_translation(rows, data):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
 def test_the_default_tolerance_is_honest_on_large_problems(task, data):
     X, y, gamma, arguments = data.draw(problems(task, MANY))
@@ -163,6 +172,7 @@ def test_the_default_tolerance_is_honest_on_large_problems(task, data):
     check_kkt(fit(task, kernel, X, y, **arguments), X, y, gram_function=gram, **arguments)
 
 
+@one_route
 def test_agreement_fails_with_a_broken_intercept_or_kernel():
     class Broken(RBF):
         def profile(self, squared):

@@ -196,7 +196,7 @@ def test_a_time_limit_leaves_the_model_without_probabilities():
 
 
 def test_an_interrupt_in_the_folds_keeps_the_finished_model(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(calibration, "binary_scores", interrupt)

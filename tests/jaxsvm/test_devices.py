@@ -33,6 +33,6 @@ def test_only_large_work_goes_to_the_gpu_unless_the_user_chooses_it(gpu):
 @pytest.mark.parametrize("features", [8, 300])
 def test_a_large_fit_is_optimal_and_repeats_its_bits(features):
     X, y = clouds(20_000, features=features)
-    first, second = (jaxsvm.fit_svc(RBF(), X, y) for _ in range(2))
+    first, second = (jaxsvm.fit_svc(RBF(), X, y, compile=True) for _ in range(2))
     check_kkt(first, X, y)
     assert_array_equal(first.dual_coef, second.dual_coef)

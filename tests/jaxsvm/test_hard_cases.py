@@ -17,7 +17,7 @@ from jaxsvm import decision_function, predict
 from jaxsvm.kernels import RBF, Linear, Polynomial
 from jaxsvm.testing import check_kkt
 from tests.problems import KERNELS, LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit, solve
-from tests.routes import fit_nu_svc, fit_one_class, fit_svc, fit_svr
+from tests.routes import fit_nu_svc, fit_one_class, fit_svc, fit_svr, one_route
 
 pytestmark = [
     pytest.mark.usefixtures("either_precision", "route"),
@@ -101,6 +101,7 @@ def test_a_kernel_that_overflows(rows):
         fit_svc(Polynomial(30), 1e6 * X, y)
 
 
+@one_route
 def test_scores_that_overflow_are_refused():
     X, y = clouds()
     with pytest.raises(ValueError, match="overflow"):
@@ -121,7 +122,9 @@ def test_extreme_C_and_gamma(rows, C, gamma):
 
 @both_solvers
 @pytest.mark.parametrize("C", [1.0, 1000.0])
-def test_an_indefinite_kernel_ends_at_a_kkt_point(rows, C):
+def test_an_indefinite_kernel_ends_at_a_kkt_point(rows, C, route):
+    if route.plan and route.plan.algorithm == "interior":
+        pytest.skip("an interior-point method needs a convex problem, so no fit starts with it")
     (X, y), (kernel, gram) = clouds(rows), KERNELS["sigmoid"](1.0)
     assert np.linalg.eigvalsh(gram(X, X))[0] < -1
     check_kkt(fit_svc(kernel, X, y, C=C), X, y, C=C, gram_function=gram)
@@ -193,6 +196,7 @@ def test_one_class_leaves_out_at_most_a_fraction_nu(rows, spread, nu):
     assert predict(model, [50, 50, 50]) == -1
 
 
+@one_route
 def test_one_class_with_huge_scores_keeps_its_intercept_within_tol():
     X = clouds()[0]
     far, weight = X + np.array([6e4, 0, 0]), np.full(SMALL, 50.0)
@@ -213,6 +217,7 @@ def test_an_infeasible_nu_is_refused_with_one_that_works(rows):
         check_kkt(model, X, y, nu=nu, sample_weight=weight)
 
 
+@one_route
 def test_a_score_of_exactly_zero_has_a_class():
     model = fit_svc(Linear(), [[-1, 0, 0], [1, 0, 0]], [-1, 1])
     assert decision_function(model, np.zeros(3)) == 0
@@ -243,6 +248,7 @@ def test_rows_of_weight_zero_have_no_effect_however_large(rows, kernel):
     assert_allclose(decision_function(model, X), expected, atol=1e-2)
 
 
+@one_route
 def test_a_row_scores_the_same_alone_or_in_any_batch():
     model, X = fit_svc(KERNEL, *clouds(LARGE)), clouds(5000, seed=1)[0]
     X[0] = 1e7  # an outlier must not cost its neighbours their accuracy
@@ -252,6 +258,7 @@ def test_a_row_scores_the_same_alone_or_in_any_batch():
         assert_allclose(decision_function(model, X[rows]), scores[rows], rtol=0, atol=1e-12)
 
 
+@one_route
 def test_a_pickle_scores_identically_in_a_new_process():
     X, y = clouds()
     model = fit_svc(RBF(1 / 3), X, y)

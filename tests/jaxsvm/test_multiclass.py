@@ -1,5 +1,6 @@
 """One-vs-one and one-vs-rest are their binary problems, put together."""
 
+import functools
 import itertools
 
 import jax
@@ -87,6 +88,10 @@ def test_more_classes_compile_no_more(strategy, compilations):
 
     class Fresh(Matern52):
         """Nothing is compiled for it yet."""
+
+    fit_svc, predict = (
+        functools.partial(f, compile=True) for f in (jaxsvm.fit_svc, jaxsvm.predict)
+    )
 
     assert count(3) >= count(12)
     compilations.clear()

@@ -12,11 +12,10 @@ from numpy.testing import assert_allclose
 import jaxsvm
 from jaxsvm import ConvergenceWarning, Status, decision_function
 from jaxsvm.kernels import RBF, Linear, Polynomial
-from jaxsvm.solver import drivers as host
 from jaxsvm.solver import monitor
 from jaxsvm.testing import check_kkt, kkt_violation
 from tests.problems import LARGE, PARAMETERS, SMALL, TASKS, clouds, data_for, fit
-from tests.routes import fit_svc
+from tests.routes import fit_svc, plan_for
 
 pytestmark = [
     pytest.mark.usefixtures("early_decomposition"),
@@ -31,7 +30,7 @@ each_kernel = pytest.mark.parametrize("kernel", [KERNEL, Linear()], ids=["rbf", 
 @pytest.fixture
 def short_calls(monkeypatch):
     """Return from the device after each step, as a long fit does several times a second."""
-    monkeypatch.setattr(host.Pace, "begin", lambda _: 1.0)
+    monkeypatch.setattr(monitor.Pace, "begin", lambda _: 1.0)
 
 
 @pytest.fixture
@@ -58,7 +57,7 @@ def ctrl_c(monkeypatch):
 def test_max_iter_warns_and_the_fit_can_go_on(rows, kernel):
     X, y = clouds(rows)
     with pytest.warns(ConvergenceWarning, match="max_iter.*scale the features") as caught:
-        model = fit_svc(kernel, X, y, max_iter=3)
+        model = jaxsvm.fit_svc(kernel, X, y, max_iter=3, plan=plan_for(kernel, X))
     assert caught[0].filename == __file__
     assert (model.info.status, model.info.iterations) == (Status.ITERATION_LIMIT, 3)
     assert not model.info.converged and kkt_violation(model, X, y) > 2e-3

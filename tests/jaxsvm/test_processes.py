@@ -44,6 +44,29 @@ def test_a_forked_child_works_until_jax_has_started_and_then_names_spawn():
     assert before == "True" and "'spawn'" in imported_later and "'spawn'" in imported_before
 
 
+IN_A_CHILD = """
+import multiprocessing, jax, numpy as np, scipy.sparse, jaxsvm
+from jaxsvm.kernels import RBF, Laplacian, Linear, Polynomial
+X = np.random.default_rng(0).normal(size=(1500, 3))
+y = X[:, 0] * X[:, 1] > 0
+rows = scipy.sparse.random_array((1500, 900), density=0.01, rng=0)
+
+def work():
+    cases = [(RBF(), X), (Laplacian() + Polynomial(), X), (Linear(), X), (RBF(), rows)]
+    return [jaxsvm.decision_function(jaxsvm.fit_svc(k, Z, y), Z) for k, Z in cases]
+
+expected = work()  # which starts the pool
+jax.numpy.ones(3).block_until_ready()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    np.testing.assert_array_equal(pool.apply_async(work).get(100), expected)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")
+def test_built_in_kernels_work_in_a_forked_child_after_jax_has_started():
+    subprocess.run([sys.executable, "-c", IN_A_CHILD], check=True)
+
+
 CLASSES, PAIRS = 100, 4950
 
 

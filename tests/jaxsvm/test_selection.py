@@ -47,15 +47,17 @@ def test_scores_are_those_of_scikit_learn(data, estimator, settings):
 
 
 @pytest.mark.parametrize("distance", [0.7, 6.0], ids=["overlapping", "separable"])
-def test_warm_starts_reach_the_optimum_in_fewer_steps(distance, early_decomposition):
+@pytest.mark.parametrize("algorithm", ["small", "batched", "decomposition"])
+def test_warm_starts_reach_the_optimum_in_fewer_steps(distance, algorithm):
     X, y = clouds(LARGE, distance=distance)
     Cs, train, models = [1.0, 1.5, 2.0, 3.0], np.arange(300), []
+    plan = jaxsvm.Plan(algorithm)
     keep = lambda model, *_: models.append(model) or 0  # noqa: E731
-    grid_search(RBF(0.3), X, y, Cs, [(train, np.arange(300, LARGE))], score=keep)
+    grid_search(RBF(0.3), X, y, Cs, [(train, np.arange(300, LARGE))], score=keep, plan=plan)
     weight = np.bincount(train, minlength=LARGE)
     for C, model in zip(Cs, models, strict=True):
         check_kkt(model, X, y, C=C, sample_weight=weight)
-    cold = [jaxsvm.fit_svc(RBF(0.3), X, y, C, weight) for C in Cs[1:]]
+    cold = [jaxsvm.fit_svc(RBF(0.3), X, y, C, weight, plan=plan) for C in Cs[1:]]
     assert sum(m.info.steps for m in models[1:]) < sum(m.info.steps for m in cold)
 
 

@@ -16,8 +16,8 @@ from jaxsvm.backend.types import Array
 from jaxsvm.kernels.distances import Method
 from jaxsvm.solver.decomposition.state import Phase, State
 from jaxsvm.solver.problem import Problem
-from jaxsvm.solver.qp import halves, interval_ends, violations
-from jaxsvm.solver.result import ALLOWANCE, Solution, summarise
+from jaxsvm.solver.qp import halves, interval_ends, snap, violations
+from jaxsvm.solver.result import ALLOWANCE, Solution, harmless_move, summarise
 from jaxsvm.status import Status
 
 _BATCH = 128  # scores that are recomputed at a time, and enough to sample their errors
@@ -70,10 +70,11 @@ def certify(problem: Problem, state: State) -> State:
 def finish(problem: Problem, state: State) -> Solution:
     """The solution so far. It counts as converged only if it has been certified."""
     xp, qp, goal, counters = namespace(state.coef), problem.qp, problem.goal, state.counters
+    coef = snap(qp, state.coef, harmless_move(goal, state.bias, counters.curvature))
     solution = summarise(
         qp,
         goal._replace(tol=xp.where(counters.phase == Phase.DONE.value, goal.tol, np.nan)),
-        state.coef,
+        coef,
         state.scores,
         error_bound=_error_bound(problem, state),
         curvature=counters.curvature,
@@ -88,9 +89,7 @@ def finish(problem: Problem, state: State) -> Solution:
     size = problem.data.devices.reduce(maxima=[abs(state.coef)])[1][0]
     ran_away = gives_up & ~(size < _RUNAWAY * goal.inner_tol) & ~qp.total.any()
     info = solution.info.replace(duality_gap=xp.where(gives_up, np.inf, solution.info.duality_gap))
-    return solution._replace(
-        coef=xp.where(ran_away, 0, state.coef), info=info, needs_fallback=gives_up
-    )
+    return solution._replace(coef=xp.where(ran_away, 0, coef), info=info, needs_fallback=gives_up)
 
 
 def _error_bound(problem: Problem, state: State) -> Array:

@@ -140,7 +140,7 @@ def test_cache_size_sets_the_memory_budget(cache_size, monkeypatch):
 @pytest.mark.parametrize("wrap", [np.asarray, np.asfortranarray, pd.DataFrame])
 def test_the_wrapper_does_not_copy_X(wrap, dtype, monkeypatch):
     model = SVC().fit(X, y).model_
-    monkeypatch.setattr("jaxsvm.sklearn.classifiers.fit_svc", lambda *_, **__: model)
+    monkeypatch.setattr("jaxsvm.sklearn.base.train", lambda *_, **__: (model, []))
     big = wrap(np.zeros((2000, 1000), dtype))
     tracemalloc.start()
     try:

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsvm.solver.interior.method import MAX_ITERATIONS, solve_dense
+from jaxsvm.solver.interior.gram import solve_gram
+from jaxsvm.solver.interior.method import MAX_ITERATIONS
 from jaxsvm.solver.qp import QP
 
 ROWS = 120
@@ -21,7 +22,7 @@ KERNELS = {
     "ones": np.ones_like(RBF),
     "zeros": np.zeros_like(RBF),
 }
-compiled = jax.jit(solve_dense)
+compiled = jax.jit(solve_gram)
 
 
 def solve(K, qp, tol):

@@ -1,38 +1,51 @@
 """The linear kernel's solver on each shape of data, judged by the optimality conditions."""
 
-import jax
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer, load_iris
 
+import jaxsvm
+from jaxsvm import Plan
+from jaxsvm.backend.engine import add_axis, member
+from jaxsvm.kernels import Linear
+from jaxsvm.solver.dataset import Dataset
+from jaxsvm.solver.drivers import Solver, start_at
 from jaxsvm.solver.interior import columns, linear
+from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.qp import QP, bias_interval
+from jaxsvm.solver.result import Goal
 from jaxsvm.sparse import SparseRows
 
 CANCER, LABELS = load_breast_cancer(return_X_y=True)
 LABELS = 2.0 * LABELS - 1
 
 
-@pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64(True):
-        yield
+ENGINE = []
 
 
-@jax.jit
+@pytest.fixture(autouse=True, params=["numpy", "xla"])
+def engine(request):
+    ENGINE[:] = [request.param]
+
+
 def run(X, qp, tol):
-    state = jax.lax.while_loop(
-        lambda state: ~state.done, lambda state: linear.step(X, qp, state, tol), linear.init(X, qp)
+    """The coefficients, the scores, whether the QP is unbounded, and the weights."""
+    plan = jaxsvm.plan_fit(
+        Linear(), np.zeros((X.shape[0], 1)), task="one_class", plan=Plan("linear", *ENGINE)
     )
-    return *linear.finish(X, qp, state, tol), linear.weights(X, qp, state)
+    dataset = Dataset.placed(Linear(), X, (qp.lower < qp.upper).any(0), plan, None, Monitor())
+    problem = add_axis((qp, Goal(tol, tol, np.inf, False), start_at(qp, None, False)))
+    with np.errstate(all="ignore"):
+        found = member(Solver(dataset, plan).solve(*problem), 0)
+    return found.coef, found.scores, found.info.code == jaxsvm.Status.NOT_SEPARABLE, found.weights
 
 
 def solve(X, qp, tol=1e-3):
     """The coefficients, weights and intercept, after checking that they are optimal."""
     rows = SparseRows.from_scipy(X) if sp.issparse(X) else X
-    coef, scores, unbounded, weights = jax.device_get(run(rows, qp, tol))
+    coef, scores, unbounded, weights = run(rows, qp, tol)
     assert not unbounded
     assert ((qp.lower <= coef) & (coef <= qp.upper)).all()
     assert_allclose((qp.members * coef[None]).sum((1, 2)), qp.total, atol=1e-14 * abs(coef).sum())
@@ -102,8 +115,8 @@ def test_small_nu_with_a_tiny_margin():
 
 def test_nu_regression():
     side = np.arange(2)[:, None] * np.ones(len(CANCER), int)
-    linear_term = CANCER[:, 0] * CANCER[:, 1] * np.ones((2, 1))
-    solve(CANCER, QP(linear_term, -1.0 * side, 1.0 - side, side, np.array([100.0, -100.0])))
+    targets = CANCER[:, 0] * CANCER[:, 1] * np.ones((2, 1))
+    solve(CANCER, QP(targets, -1.0 * side, 1.0 - side, side, np.array([100.0, -100.0])))
 
 
 def test_rank_deficient_float32_rows_in_tiles_without_a_copy(monkeypatch):

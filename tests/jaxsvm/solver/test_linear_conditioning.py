@@ -16,8 +16,8 @@ def weak_signal(rows=900, width=8, seed=1):
     """Rows, a noisy target, and labels that no hyperplane predicts much better than a constant."""
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(rows, width))
-    linear_term = X[:, 1] + 3 * rng.normal(size=rows)
-    return X, linear_term, np.where(linear_term > np.quantile(linear_term, 0.8), 1.0, -1.0)
+    target = X[:, 1] + 3 * rng.normal(size=rows)
+    return X, target, np.where(target > np.quantile(target, 0.8), 1.0, -1.0)
 
 
 def spoil(X, kind):
