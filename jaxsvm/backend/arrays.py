@@ -135,6 +135,11 @@ def overwrite_slice(array: Array, values: Array, start: Scalar, axis: int = 0) -
     return array
 
 
+def by_rows(X: _T) -> _T:
+    """Rows that each lie together in memory. NumPy's speed and rounding depend on the layout."""
+    return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
+
+
 def pad_rows(X: _T, count: int) -> _T:
     """Concrete rows, then copies of the last up to `count`: a real row suits any kernel."""
     if isinstance(X, SparseRows):

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import jax
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 # Beyond this, threads mostly wait for the interpreter. Sizes depend on it and not on the limits
 # below, so that a result is the same in a joblib worker as outside.
 MOST_WORKERS = min(os.cpu_count() or 1, 8)

@@ -10,6 +10,6 @@ Engine: TypeAlias = Literal["numpy", "xla"]
 # An array of either engine.
 Array: TypeAlias = jax.Array | np.ndarray
 # One number or truth value, which may be traced, or one for each problem of a batch.
-Scalar: TypeAlias = Array | np.generic | float
+Scalar: TypeAlias = Array | float
 # Nested containers of arrays. Python's types cannot describe these.
 Tree: TypeAlias = Any

@@ -26,8 +26,8 @@ class Split:
     def sides(self) -> tuple[np.ndarray, np.ndarray]:
         """Each problem's class labelled +1, and the one that it faces, or -1 for all the rest."""
         if self.strategy == "ovr":
-            return np.arange(self.n_classes), np.full(self.n_classes, -1)
-        return pairs(self.n_classes) if self.strategy else (np.array([1]), np.array([0]))
+            return np.arange(self.n_classes, dtype=np.int32), np.full(self.n_classes, -1, np.int32)
+        return pairs(self.n_classes) if self.strategy else pairs(2)[::-1]
 
     @property
     def n_problems(self) -> int:

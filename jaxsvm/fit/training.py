@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxsvm import sparse
-from jaxsvm.backend.arrays import bincount
+from jaxsvm.backend.arrays import bincount, by_rows
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.failures import stand_in
 from jaxsvm.backend.placement import check_mesh
@@ -145,7 +145,7 @@ def prepare(
     If `mesh` spans processes, the data is this process's share.
     """
     checks, names = Checks(), feature_names(X)
-    X = as_rows(X)
+    X = by_rows(as_rows(X))
     if getattr(mesh, "is_multi_process", False):
         X, y, sample_weight = _with_other_processes(X, y, sample_weight, checks)
     rows, width = X.shape

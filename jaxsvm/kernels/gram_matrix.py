@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm.backend import compiled, devices, failures
-from jaxsvm.backend.arrays import bucket, pad_rows, to_ambient
+from jaxsvm.backend.arrays import bucket, by_rows, pad_rows, to_ambient
 from jaxsvm.backend.engine import under_transform
 from jaxsvm.backend.tiling import Tiling, fill_matrix, matrix_tiling
 from jaxsvm.backend.types import Array, Scalar
@@ -111,7 +111,7 @@ def gram_by_numpy(
     kernel, other = jax.tree.map(np.asarray, kernel), X if Z is None else Z
     origin = origin_of(other, X)
     left, right = (
-        None if rows is None else blocks.features(kernel, rows.astype(float), origin)
+        None if rows is None else blocks.features(kernel, by_rows(rows).astype(float), origin)
         for rows in (X, Z)
     )
     tiles = matrix_tiling(other, len(X), len(other))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jaxsvm.backend.arrays import by_rows
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.pytree import PyTree
 from jaxsvm.backend.tiling import map_tiles, tiling
@@ -34,7 +35,7 @@ class Expansion(PyTree):
     def features_of(self, X: AnyRows) -> Features:
         if self.count is not None and X.dtype != float:  # concrete rows are scored in float64
             X = X.astype(float)
-        return blocks.features(self.kernel, X, self.origin, self.tolerance)
+        return blocks.features(self.kernel, by_rows(X), self.origin, self.tolerance)
 
     def scores(self, X: AnyRows, then: Callable[[Features, Array], Array] | None = None) -> Array:
         """The scores of every binary problem, or `then(features, scores)` of each tile of rows."""

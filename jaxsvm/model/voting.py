@@ -20,17 +20,19 @@ _SURE = 30.0  # a logit beyond that probability, whose exp cannot overflow
 @functools.lru_cache(8)
 def pairs(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The first and the second class of each pair."""
-    return np.triu_indices(n_classes, 1)
+    # JAX remembers the type that it gave a constant, so a cached one must suit x64 on and off.
+    first, second = np.array(np.triu_indices(n_classes, 1), np.int32)
+    return first, second
 
 
 @functools.lru_cache(8)
 def opponents(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """For each class and each other class in order: their pair's index, and 1 if it is first."""
-    pair = np.zeros((n_classes, n_classes), int)
+    pair = np.zeros((n_classes, n_classes), np.int32)
     first, second = pairs(n_classes)
     pair[first, second] = pair[second, first] = np.arange(len(first))
     others = ~np.eye(n_classes, dtype=bool)
-    sign = np.sign(np.arange(n_classes)[None] - np.arange(n_classes)[:, None])
+    sign = np.sign(np.arange(n_classes)[None] - np.arange(n_classes)[:, None]).astype(np.int32)
     return pair[others].reshape(n_classes, -1), sign[others].reshape(n_classes, -1)
 
 

@@ -157,8 +157,7 @@ def _whole_round(problem: Problem, state: State, K: Array) -> State:
 
 
 def _round(problem: Problem, state: State, own: _Own) -> State:
-    xp, (qp, goal, index), geometry, point = (
-        namespace(state),
+    (qp, goal, index), geometry, point = (
         own,
         problem.data.working,
         state.point,

@@ -12,7 +12,8 @@ from jaxsvm.status import Status
 
 _QUIET_SECONDS = 2.0
 _SHORTEST_CALL, _LONGEST_CALL = 0.25, 1.5  # seconds
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Monitor:

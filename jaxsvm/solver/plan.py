@@ -223,13 +223,16 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
         ):
             return "batched"
         return "small" if is_small else "decomposition"
-    has_steps = not (shape.sparse or settings.traced) and settings.max_steps >= _LEAST_STEPS
-    if has_steps and shape.rows >= max(_TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))):
+    if settings.traced or settings.max_steps < _LEAST_STEPS:
+        return "linear"
+    if not shape.sparse and shape.rows >= max(
+        _TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))
+    ):
         return "tall"
     is_narrow = (
         shape.features <= min(shape.rows / 2, 1024) and variables * shape.features <= 1 << 25
     )
-    if in_numpy and has_steps and is_narrow:
+    if in_numpy and not shape.sparse and is_narrow:
         return "lagrangian"
     return "small" if in_numpy and is_small else "linear"
 
@@ -286,10 +289,10 @@ def _working_set(default: int, shape: Shape, settings: Settings) -> int:
 def _batch_sizes(most: int, shape: Shape, settings: Settings, plan: Plan) -> dict[str, int]:
     """Up to `most` sets of rows, in batches of even size."""
     most = max(1, _chosen(settings.given.batch, most))
-    # A compiled program's shapes would depend on the number of folds.
-    sharing = shape.sharing if plan.engine == "numpy" else 1
+    if plan.engine == "xla":  # whose shapes must not depend on the number of classes or folds
+        return {"batch": most if shape.row_sets > 1 else 1, "sharing": 1}
     sets = -(-shape.row_sets // -(-shape.row_sets // most))
-    return {"batch": sets * sharing, "sharing": sharing}
+    return {"batch": sets * shape.sharing, "sharing": shape.sharing}
 
 
 def _small(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
@@ -324,10 +327,11 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
     block_bytes = (4 if precision == "float32" else 8) * (working_set or variables) ** 2
     vector_bytes = 8 * 20 * variables  # the state and its temporaries
     set_bytes = (1 if is_whole else shape.sharing) * block_bytes + shape.sharing * vector_bytes
+    most = int(min(plan.memory, 1 << 27)) // set_bytes  # a larger batch is no quicker
     algorithm: AlgorithmName = "linear" if is_linear(kernel) else "decomposition"
     return _with(
         plan,
-        **_batch_sizes(int(min(plan.memory, 1 << 27)) // set_bytes, shape, settings, plan),
+        **_batch_sizes(most if plan.engine == "numpy" else min(most, 12), shape, settings, plan),
         precision=precision,
         working_set=working_set,
         patience=20 if shape.row_sets * shape.sharing >= _MANY else 5,

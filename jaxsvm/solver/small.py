@@ -76,8 +76,9 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
     coef, scores = state.coef, state.scores
     patience = plan.patience * (qp.lower < qp.upper).sum((-2, -1)) + _LEAST_PATIENCE
     limit = last = xp.minimum(patience, goal.max_steps)
+    is_first = state.violation == np.inf
     if plan.newton_rows:
-        due = ~state.done & (state.steps > 0)
+        due = ~state.done & ~is_first
         coef, scores = cond(
             due.any(), lambda: _newton_steps(problem, state, due), lambda: (coef, scores)
         )
@@ -85,14 +86,22 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
     allowed = xp.where(state.done, 0, last - state.steps)
     exact = xp.minimum(goal.inner_tol, _EXTRA_ACCURACY * goal.tol)
     # The margin of a nu-SVC is not known yet.
-    tol = xp.where(plan.extra_accuracy | (goal.per_margin > 0), exact, goal.inner_tol)
+    is_exact = plan.extra_accuracy | (goal.per_margin > 0)
+    is_early = is_exact & is_first & (plan.newton_rows > 0)  # a Newton step gains digits sooner
+    tol = xp.where(is_exact & ~is_early, exact, goal.inner_tol)
     whole = with_sides(K, coef)
     coef, steps = smo.improve(whole, qp, coef, qp.neg_gradient(scores), 1.0, tol, 0.0, allowed)
 
     scores = scores_from(K, net(coef))
     bias, violation = bias_and_violation(qp, coef, qp.neg_gradient(scores))
     solved = violation <= (exact if plan.extra_accuracy else goal.inner_tol) * goal.unit(bias)
-    done = state.done | solved | (steps < allowed) | (state.steps + steps >= limit)
+    done = (
+        state.done
+        | solved
+        | ((steps < allowed) & ~is_early)
+        | ~(violation < np.inf)
+        | (state.steps + steps >= limit)
+    )
     return State(coef, scores, state.steps + steps, violation, done)
 
 

@@ -24,11 +24,9 @@ def virtual_devices():
 
     def spy(*args, **settings):
         result = run(*args, **settings)
-        state = result[0] if type(result) is tuple else result
-        if getattr(state, "cache", None) is not None:
-            shards["cache"] = [
-                shard.data.shape[-1] for shard in state.cache.rows.addressable_shards
-            ]
+        state, cache = result[:2] if type(result) is tuple else (result, None)
+        if hasattr(cache, "stamp"):
+            shards["cache"] = [shard.data.shape[-1] for shard in cache.rows.addressable_shards]
         elif hasattr(state, "pending"):
             shards.setdefault("scores", [s.data.shape[-1] for s in state.scores.addressable_shards])
         return result
@@ -53,7 +51,7 @@ def one_of_two(port, rank):
     yield jaxsvm.fit_svc(RBF(), X[own], y[own], mesh=mesh)
 
     if rank == 1:  # die in the middle of a second fit
-        calls, run = iter(range(3)), placement.OnMesh.run
+        calls, run = iter(range(4)), placement.OnMesh.run
         placement.OnMesh.run = lambda *a, **k: (
             os._exit(9) if next(calls, None) is None else run(*a, **k)
         )

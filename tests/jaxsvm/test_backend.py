@@ -1,5 +1,6 @@
 """The pool of threads, products in pieces, and the bound on compiled programs."""
 
+import gc
 import os
 import sys
 import threading
@@ -104,9 +105,13 @@ def test_the_inverse_cholesky_factor(run, x64):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its memory maps")
 def test_memory_maps_level_off_over_many_shapes():
+    def total(values):
+        return jax.lax.reduce_sum(values * values, (0,))
+
     def maps_after(sizes):
         for size in sizes:
-            assert compiled.run(jax.numpy.sum, np.ones(size)) == size
+            assert float(compiled.run(total, np.ones(size))) == size
+        gc.collect()
         return Path("/proc/self/maps").read_bytes().count(b"\n")
 
     most = compiled.MOST_PROGRAMS

@@ -39,7 +39,7 @@ def ctrl_c(monkeypatch):
     original, calls = monitor.Monitor.report, itertools.count()
 
     def report(self, *arguments):
-        if next(calls) == 5:
+        if next(calls) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             for _ in range(1000):  # a worker thread waits for the main one to notice
                 if not self.interrupted:

@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxsvm import sparse
+from jaxsvm.backend.sparse_products import normal_matrix
 from jaxsvm.sparse import SparseRows
 
 
@@ -111,5 +112,5 @@ def test_normal_matrix_and_columns_of_taken_rows():
     matrix, rows = uneven(20, 200), np.array([5, 0, 19, 5, 7])
     X, dense = SparseRows.from_scipy(matrix)[rows], matrix.toarray()[rows]
     weight, columns = jnp.arange(1.0, 6), np.array([199, 0, 3])
-    assert_allclose(sparse.normal_matrix(X, weight), dense.T @ np.diag(weight) @ dense, atol=1e-10)
+    assert_allclose(normal_matrix(X, weight), dense.T @ np.diag(weight) @ dense, atol=1e-10)
     assert_array_equal(sparse.take_columns(X, columns), dense[:, columns])

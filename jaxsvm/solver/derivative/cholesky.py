@@ -8,9 +8,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxsvm.backend.linalg import matmul
+from jaxsvm.backend.linalg import cholesky_solve, matmul, solve_lower
 
 # From 128 rows, or with several right-hand sides, OpenBLAS wakes threads that then spin for a tenth
 # of a second.
@@ -25,7 +24,7 @@ def factorise(tiles: Array, count: Array, addend: Callable[[Array, Array], Array
 
     def on_diagonal(block: Array) -> tuple[Array, Array]:
         lower = lax.linalg.cholesky(block, symmetrize_input=False)
-        return lower, lax.map(lambda unit: solve_triangular(lower, unit, lower=True), identity)
+        return lower, lax.map(lambda unit: solve_lower(lower, unit), identity)
 
     def column(j: Array, tiles: Array) -> Array:
         def row(i: Array, carry: tuple[Array, tuple[Array, Array]]) -> tuple:
@@ -51,11 +50,11 @@ def factorise(tiles: Array, count: Array, addend: Callable[[Array, Array], Array
 def solve(factor: Array, count: Array, right: Array) -> Array:
     """Solve with the result of `factorise`. `right` is 0 past the tiles that take part."""
     if len(factor) == 1:
-        return cho_solve((factor[0, 0], True), right)
+        return cholesky_solve(factor[0, 0], right)
     index = jnp.arange(len(factor))[:, None]
 
     def forward(j: Array, x: Array) -> Array:
-        own = solve_triangular(_at(factor, j, j), _at(x, j), lower=True)
+        own = solve_lower(_at(factor, j, j), _at(x, j))
         below = jnp.where((j < index) & (index < count), matmul(_at(factor, j), own), 0)
         return jnp.where(index == j, own, x - below)
 
@@ -63,7 +62,7 @@ def solve(factor: Array, count: Array, right: Array) -> Array:
         j = count - 1 - turn
         known = jnp.where(index > j, x, 0).ravel()
         own = _at(x, j) - matmul(known, _at(factor, j).reshape(len(known), -1))
-        own = solve_triangular(_at(factor, j, j), own, lower=True, trans="T")
+        own = solve_lower(_at(factor, j, j), own, transposed=True)
         return jnp.where(index == j, own, x)
 
     x = lax.fori_loop(0 * count, count, forward, right.reshape(len(factor), -1))

@@ -239,14 +239,15 @@ def step(algebra: Algebra, qp: QP, state: State, tol: Scalar) -> State:
     best = choose(sound & improved, found, state.best)
     solved = best.violation <= xp.where(closed, tol, 0)
 
-    # On an unbounded problem the coefficients grow until their rounding error rivals the linear term.
-    diverged = (unbounded_error > 0.01 * state.term_size) & (descent > 0)
     idle = (gap <= 1e-6 * small_gap) & (best.violation >= 0.9 * state.best.violation)
     stalled = xp.where(idle, state.stalled + 1, 0)
     ridge = xp.where(sound, state.ridge, 100 * state.ridge)
     magnified = score_error > 1e-3 * tol
     iterations = state.iterations + 1
     stuck = (stalled >= _PATIENCE) | (ridge > _LAST_RIDGE) | (iterations >= MAX_ITERATIONS)
+    # On an unbounded problem the coefficients grow until their rounding error rivals the linear
+    # term. Inexact solves can get stuck sooner, with coefficients that would still gain by growing.
+    diverged = (unbounded_error > xp.where(stuck, 1e-6, 0.01) * state.term_size) & (descent > 0)
     return state._replace(
         iterate=choose(sound, new, old),
         best=best,

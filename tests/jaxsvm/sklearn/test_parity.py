@@ -74,9 +74,10 @@ def test_parameters_and_defaults(name):
             (p.name, p.kind, False if p.default == "deprecated" else p.default) for p in parameters
         ]
 
-    added = "warm_start", inspect.Parameter.KEYWORD_ONLY, False
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = ("warm_start", keyword, False), ("compile", keyword, None)
     wanted = [(*p[:2], 1024) if p[0] == "cache_size" else p for p in defaults(sklearn.svm)]
-    assert defaults(jaxsvm.sklearn) == [*wanted, added]
+    assert defaults(jaxsvm.sklearn) == [*wanted, *added]
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
