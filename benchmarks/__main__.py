@@ -4,18 +4,20 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chart, derivatives, fits, gpu, scale, variety, workloads
+from benchmarks import chart, derivatives, first_calls, fits, gpu, scale, workloads
 from benchmarks.measure import Settings
 
 SUITES = {
+    "first": first_calls.run,
+    "first-small": first_calls.small,
     "fits": fits.run,
-    "variety": variety.run,
     "search": workloads.search,
     "linear": workloads.linear,
     "sparse": workloads.sparse,
     "gram": workloads.gram,
     "small": workloads.small,
     "derivatives": derivatives.run,
+    "widths": first_calls.widths,
     "scale": scale.exact,
     "nystroem": scale.approximate,
     "gpu": gpu.run,
@@ -26,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of the public sets (default: generate)")
     parser.add_argument("--quick", action="store_true", help="fewer and smaller cases")
-    parser.add_argument("--only", nargs="+", choices=SUITES, help="default: all but the last three")
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="default: all but the last four")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: JAX's own choice")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = parser.parse_args()
@@ -37,7 +39,7 @@ def main() -> None:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # first calls must really compile
 
     tables = []
-    for name in arguments.only or list(SUITES)[:-3]:
+    for name in arguments.only or list(SUITES)[:-4]:
         for table in SUITES[name](Settings(arguments.data, arguments.quick)):
             if arguments.quick:  # the targets are set for the full sizes
                 table.mean = table.each = None

@@ -128,15 +128,11 @@ def _load(name: str, folder: Path) -> Case:
         case "fashion-10k":
             X, y = fashion()
             return split(X[:15000] / 255, y[:15000], 10000, params={"C": 10.0})
-        case "digits":
-            from sklearn.datasets import load_digits
-
-            return split(*load_digits(return_X_y=True), 1797)
-        case "classes-60" | "classes-100":
+        case "classes-6" | "classes-60" | "classes-100":
             from sklearn.datasets import make_classification
 
             classes = int(name.removeprefix("classes-"))
-            X, y = make_classification(6000, n_informative=12, n_classes=classes, random_state=0)
+            X, y = make_classification(7500, n_informative=12, n_classes=classes, random_state=0)
             return split(X, y, 6000)
         case "text":
             return text_like(20_000)

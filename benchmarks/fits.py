@@ -1,4 +1,4 @@
-"""Fit and predict through the estimators, on each case."""
+"""Warm fits and predictions through the estimators, with `compile=True`."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ def run_case(library: str, name: str, settings: Settings, dtype: str) -> dict:
     predictions = []
 
     def fit():
-        return measure.estimator(library, case.estimator, **case.params).fit(X, case.y)
+        return measure.compiled(library, case.estimator, **case.params).fit(X, case.y)
 
     measure.estimator(library, case.estimator)  # the import is not part of the first call
     first, warm, fitted = measure.timed(fit, compiles=library == OURS)
@@ -71,11 +71,13 @@ def run(settings: Settings) -> Iterator[Table]:
                 details["Fit / floor"] = f"{ours['fit'] / ours['floor']:.1f}"
         return Row(name, ours[action], found[peer][action], peer, details)
 
-    yield Table("Binary fits, float64", [row(name, "fit") for name in binary], 5, 2)
+    yield Table("Warm binary fits, float64", [row(name, "fit") for name in binary], 5, 2)
     if not settings.quick:
         yield Table(
-            "Binary fits, float32", [row(name, "fit", "float32") for name in binary], 3, 1.2
+            "Warm binary fits, float32", [row(name, "fit", "float32") for name in binary], 3, 1.2
         )
     if family:
-        yield Table("Multiclass, SVR, nu and one-class fits", [row(n, "fit") for n in family], 4, 2)
-    yield Table("Batch prediction", [row(name, "predict") for name in binary + family], 4, 1.5)
+        yield Table(
+            "Warm multiclass, SVR, nu and one-class fits", [row(n, "fit") for n in family], 4, 2
+        )
+    yield Table("Warm batch prediction", [row(name, "predict") for name in binary + family], 4, 1.5)

@@ -88,6 +88,11 @@ def estimator(library: str, name: str = "SVC", **params: object):
     return getattr(importlib.import_module(_MODULES[library]), name)(**cache, **params)
 
 
+def compiled(library: str, name: str = "SVC", **params: object):
+    """The estimator for warm figures, where ours has `compile=True`."""
+    return estimator(library, name, **params, **({"compile": True} if library == OURS else {}))
+
+
 def once(function: Callable) -> tuple[float, object]:
     start = time.perf_counter()
     result = function()

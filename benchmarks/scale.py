@@ -1,4 +1,4 @@
-"""Hundreds of thousands of rows exactly, and millions by approximation. Compilation is included."""
+"""Hundreds of thousands of rows exactly, and millions by approximation. Each is a first call."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,8 @@ def _exact(library: str, name: int | str) -> tuple[float, dict]:
     details = _report(model, *test)
     if library == OURS:
         vectors = len(model.support_)
-        warm = once(lambda: model.fit(X, y))[0] if elapsed < 15 else None
+        model.set_params(compile=True)
+        warm = [once(lambda: model.fit(X, y))[0] for _ in range(2)][1] if elapsed < 15 else None
         details |= {
             "Support vectors": f"{vectors:,}",
             "Warm": measure.seconds(warm) if warm else "",

@@ -37,7 +37,9 @@ def inner(X: Rows, Z: Rows, weights: Array | None = None) -> Array:
 
 def scale_columns(X: Array, factors: Scalar) -> Array:
     """X times one number, or one for each column."""
-    return X * (factors.reshape((1,) * (X.ndim - 1) + (-1,)) if np.ndim(factors) else factors)
+    return X * (
+        factors.reshape((1,) * (X.ndim - 1) + (-1,)) if getattr(factors, "ndim", 0) else factors
+    )
 
 
 def weighted_inner(X: Rows, Z: Rows, gamma: Scalar) -> Array:

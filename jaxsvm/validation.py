@@ -14,6 +14,8 @@ import numpy as np
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.sparse import SparseRows
 
+DENSE_ENTRIES = 1 << 20  # a sparse matrix of this size is quicker made dense, however empty
+
 # Rows as a user gives them: an array, nested lists, a data frame or a sparse matrix. Those
 # libraries share no type, and most of them are optional.
 Table: TypeAlias = Any

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxsvm.backend.precision import float64
@@ -46,7 +45,9 @@ def trace(function: Callable[..., _T], *args: Tree, **static: Hashable) -> _T:
 
 def _signature(args: Tree) -> Hashable:
     leaves, structure = jax.tree.flatten(args)
-    return structure, *((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+    return structure, *(
+        (getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves
+    )
 
 
 @functools.lru_cache(MOST_PROGRAMS)

@@ -41,6 +41,8 @@ def tiling(X: Tree, rows: Scalar, columns: Scalar, compiled: Tiling, traced: boo
     if traced:
         return compiled
     rows, columns = max(int(rows), 1), max(int(columns), 1)
+    if rows * columns <= _LEAST_SHARED:
+        return Tiling(rows, columns)
     wide = is_wide(X)
     entries, width = (_LARGE_ENTRIES, _LARGE_WIDTH) if wide or is_sparse(X) else (_ENTRIES, _WIDTH)
     width = _even_part(columns, max(width, _LEAST_SHARED // rows))

@@ -13,10 +13,7 @@ from jaxsvm.kernels import Precomputed
 from jaxsvm.labels import Labels
 from jaxsvm.model import Model
 from jaxsvm.sparse import SparseRows
-from jaxsvm.validation import Matrix
-
-# A fit makes a sparse matrix of this size dense anyway, and importing SciPy takes longer than it.
-DENSE_ENTRIES = 1 << 20
+from jaxsvm.validation import DENSE_ENTRIES, Matrix
 
 
 def load_model(path: str) -> Model:

@@ -11,7 +11,6 @@ import numpy as np
 import jaxsvm
 from jaxsvm import kernels
 from jaxsvm.cli.arguments import KERNELS, TASKS
-from jaxsvm.cli.inputs import DENSE_ENTRIES
 from jaxsvm.cli.messages import Exit, say, show
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.precomputed import looks_precomputed, renumber, without_serials
@@ -23,7 +22,7 @@ from jaxsvm.files.dataset import Dataset, ReadOptions
 from jaxsvm.fit import FORMULATIONS, train
 from jaxsvm.model import Model
 from jaxsvm.status import FitInterrupted, Status
-from jaxsvm.validation import Matrix
+from jaxsvm.validation import DENSE_ENTRIES, Matrix
 
 _WIDELY_DIFFERENT = 50  # a feature so much narrower adds under 0.1% to a squared distance
 _MANY_CLASSES = 50  # more distinct whole numbers than this are more likely a quantity

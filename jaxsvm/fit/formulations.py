@@ -47,7 +47,7 @@ class Formulation(PyTree):
 
     def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Array, Scalar]:
         """The intercept, and the factor that turns the solution's scores into the model's."""
-        return solution.bias.mean(-1), 1.0
+        return (solution.bias[..., 0] + solution.bias[..., -1]) / 2, 1.0
 
 
 class Fitted(NamedTuple):

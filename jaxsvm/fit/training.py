@@ -22,7 +22,15 @@ from jaxsvm.kernels.precomputed import Lookup
 from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.solver.plan import Plan, Settings, Shape
-from jaxsvm.validation import Checks, as_rows, as_vector, feature_names, is_scipy, mean_row_length
+from jaxsvm.validation import (
+    DENSE_ENTRIES,
+    Checks,
+    as_rows,
+    as_vector,
+    feature_names,
+    is_scipy,
+    mean_row_length,
+)
 
 _ANY_PLAN = Plan()
 _DENSE_ENOUGH = 0.03  # of its entries, from which a sparse matrix is quicker made dense
@@ -151,7 +159,7 @@ def prepare(
     rows, width = X.shape
     if rows == 0 or width == 0:
         raise ValueError(f"X has no {'features' if rows else 'rows'}: its shape is {X.shape}.")
-    if is_scipy(X) and (X.nnz >= _DENSE_ENOUGH * rows * width or rows * width <= 1 << 20):
+    if is_scipy(X) and (X.nnz >= _DENSE_ENOUGH * rows * width or rows * width <= DENSE_ENTRIES):
         X = X.toarray()
     squares, weight = map_rows(checks.finite_rows, X), checks.weights(sample_weight, rows)
     if is_traced(X) and any(

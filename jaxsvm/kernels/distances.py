@@ -17,6 +17,7 @@ from jaxsvm import sparse
 from jaxsvm.backend import engine
 from jaxsvm.backend.arrays import bits_of, marked_first, slice_at, take
 from jaxsvm.backend.engine import any_in_batch, cond, namespace, stop_gradient
+from jaxsvm.backend.linalg import squared_lengths
 from jaxsvm.backend.sparse_rows import is_sparse
 from jaxsvm.backend.tiling import cheap_differences
 from jaxsvm.backend.types import Array, Scalar
@@ -77,12 +78,12 @@ def factors(X: Rows, origin: Array | None, gamma: Scalar, dtype: DTypeLike) -> F
     if origin is None:
         plain, norms = _points_of(X.astype(dtype), gamma)[:2]
         return Factors(norms, plain=plain)
-    scaled = _less_origin(X, origin.astype(float))
-    scaled = sparse.scale_columns(scaled, xp.sqrt(2 * xp.asarray(gamma, float))).astype(
-        dtype, copy=False
-    )
-    norms = sparse.squared_norms(scaled)[..., None] / 2
-    return Factors(norms[..., 0], xp.concatenate([scaled, -norms, xp.ones_like(norms)], -1))
+    scaled = _less_origin(X, origin.astype(float, copy=False))
+    scaled = sparse.scale_columns(
+        scaled, (2.0 * (gamma if type(gamma) is float else xp.asarray(gamma, float))) ** 0.5
+    ).astype(dtype, copy=False)
+    norms = squared_lengths(scaled)[..., None] / 2
+    return Factors(norms[..., 0], xp.concatenate([scaled, -norms, xp.ones(norms.shape, dtype)], -1))
 
 
 def negative_distances(left: Factors, right: Factors, gamma: Scalar) -> Array:

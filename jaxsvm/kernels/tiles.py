@@ -11,7 +11,7 @@ from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels import blocks
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.blocks import Features
-from jaxsvm.kernels.distances import Factors, Method, Tolerance, product_error
+from jaxsvm.kernels.distances import Method, Tolerance
 from jaxsvm.kernels.split_rows import AnyRows, rounded
 
 _ORIGIN_SAMPLE = 15  # rows, whose median is near enough to that of all
@@ -38,13 +38,6 @@ def tolerance_for(coef: Array) -> Scalar:
         size = xp.sqrt((coef * coef).sum(0).max())
         return xp.minimum(_FLOAT32_SUM_ERROR / size, _FLOAT32_ENTRY_ERROR)
     return _SUM_ERROR / xp.maximum(abs(coef).sum(0).max(), _SUM_ERROR / ENTRY_ERROR)
-
-
-def method_for(kernel: Kernel, rows: Factors | None, tolerance: float) -> Tolerance:
-    """The bare product form, if its worst case on these concrete rows is within the tolerance."""
-    if rows is not None and product_error(rows, blocks.lipschitz(kernel)) <= tolerance:
-        return Method.PRODUCTS
-    return tolerance
 
 
 def unless_small(

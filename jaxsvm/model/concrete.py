@@ -18,10 +18,10 @@ from jaxsvm.backend.tiling import by_row_tiles
 from jaxsvm.backend.types import Array, Engine, Scalar, Tree
 from jaxsvm.kernels import Precomputed, blocks
 from jaxsvm.kernels.checks import check_parameters
-from jaxsvm.kernels.distances import Factors, Method
+from jaxsvm.kernels.distances import Factors, Method, product_error
 from jaxsvm.kernels.engines import choose_engine
 from jaxsvm.kernels.inner_product import is_linear
-from jaxsvm.kernels.tiles import method_for, origin_of, tolerance_for
+from jaxsvm.kernels.tiles import origin_of, tolerance_for
 from jaxsvm.model import Model, combine, in_numpy, voting
 from jaxsvm.model.expansion import Expansion, layout
 from jaxsvm.sparse import Rows, SparseRows
@@ -30,6 +30,7 @@ from jaxsvm.validation import Checks, Matrix, is_scipy, mean_row_length
 
 _T = TypeVar("_T")
 _REPAYS_FROM = 5e8  # kernel entries, on which compiled code saves as long as it takes to compile
+_CALL_PRODUCTS = 1 << 18  # multiplications that NumPy finishes before a compiled call has begun
 _BATCH_NUMBERS = 1 << 23  # of the rows that are copied at a time
 _NEAR = 1e4  # the r² from the origin beyond which float32 errors are too large to be linear
 _CACHED_SCORES = 1 << 15  # few enough for their temporaries to stay in a core's cache
@@ -72,6 +73,8 @@ class Scorer:
     def of(cls, model: Model, X: Matrix, compile: bool | None, mesh: Mesh | None) -> Self:
         entries = X.shape[0] * len(model.dual_coef)
         products = entries * (mean_row_length(X) + devices.PRODUCTS_PER_ENTRY)
+        if entries * (X.shape[1] + np.size(model.intercept)) <= _CALL_PRODUCTS:
+            compile = False
         repays, has_mesh = entries >= _REPAYS_FROM, mesh is not None
         return cls(model, choose_engine(model.kernel, compile, repays, products, has_mesh), mesh)
 
@@ -122,7 +125,7 @@ class Scorer:
                 return self._prepared(raw.replace(tolerance=Method.FLOAT32), order)
             if blocks.has_product_form(model.kernel):
                 bare = self._prepared(raw.replace(tolerance=Method.PRODUCTS), None)
-                if method_for(model.kernel, bare.features, raw.tolerance) is Method.PRODUCTS:
+                if product_error(bare.features, blocks.lipschitz(model.kernel)) <= raw.tolerance:
                     return bare
             return self._prepared(raw, None)
 

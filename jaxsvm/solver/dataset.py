@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import threading
 from typing import Self
 
@@ -15,10 +16,10 @@ from jaxsvm.backend.tiling import by_row_tiles
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, blocks
 from jaxsvm.kernels.blocks import Features
-from jaxsvm.kernels.distances import Method, Tolerance
+from jaxsvm.kernels.distances import Method, Tolerance, product_error
 from jaxsvm.kernels.gram_matrix import gram_by_numpy
 from jaxsvm.kernels.precomputed import Lookup
-from jaxsvm.kernels.tiles import method_for, origin_of
+from jaxsvm.kernels.tiles import origin_of
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.plan import Plan
@@ -104,15 +105,18 @@ class Dataset:
 
     def allowing(self, tolerance: float) -> "Dataset":
         """A copy whose `tolerance` is this or less, in the form that is quickest to meet."""
-        part, rows = copy.copy(self), None
-        if blocks.has_product_form(self.kernel) and not isinstance(self.place, OnMesh):
-            rows = self.whole._stored(Method.FLOAT32)
+        part = copy.copy(self)
         # Powers of 1000, so that the same prepared data serves many values of C.
-        rounded = 1000.0 ** np.floor(np.log10(tolerance) / 3) if tolerance > 0 else 0.0
-        part.tolerance = method_for(self.kernel, rows, tolerance)
-        part.tolerance = part.tolerance if isinstance(part.tolerance, Method) else float(rounded)
+        rounded = 1000.0 ** math.floor(math.log(tolerance, 1000)) if tolerance > 0 else 0.0
+        part.tolerance = Method.PRODUCTS if self.whole._product_error <= tolerance else rounded
         part.subset_of = self.whole
         return part
+
+    @functools.cached_property
+    def _product_error(self) -> float:
+        if not blocks.has_product_form(self.kernel) or isinstance(self.place, OnMesh):
+            return np.inf
+        return product_error(self._stored(Method.FLOAT32), blocks.lipschitz(self.kernel))
 
     @functools.cached_property
     def _placed_rows(self) -> Rows:

@@ -83,15 +83,17 @@ class Solver:
         place, monitor = self.dataset.place, self.dataset.monitor
         state, progress = place.run(_init, problem, start)
         progress, pace, stop = place.read(progress), Pace(monitor, self.plan.first_budget), 0
+        solution = None
         try:
             while not progress.done:
                 budget, stop = place.agree(pace.begin(), monitor.reason_to_stop() or 0)
                 if stop:
                     break
-                cache, self._cache = self._cache, None
-                given = problem, state, cache, budget
-                state, self._cache, progress = place.run(
-                    _advance, *given, donate=(2,), stage=int(progress.stage)
+                cache, self._cache, stage = self._cache, None, int(progress.stage)
+                # A compiled call of its own for the solution would add a tenth to a short fit.
+                judge = self.plan.padded_rows > 0 and stage == 0
+                state, self._cache, progress, solution = place.run(
+                    _advance, problem, state, cache, budget, donate=(2,), stage=stage, judge=judge
                 )
                 progress = place.read(progress)
                 pace.end(float(progress.work))
@@ -101,7 +103,8 @@ class Solver:
             if isinstance(place, OnMesh) and place.mesh.is_multi_process:
                 raise  # the other processes are not stopping, so there is no model to collect
             monitor.interrupted, stop = True, Status.INTERRUPTED
-        solution = place.run(self.algorithm.finish, problem, state)
+        if solution is None:
+            solution = place.run(self.algorithm.finish, problem, state)
         return solution, Status(int(stop)) if stop else None
 
 
@@ -112,8 +115,13 @@ def _init(problem: Problem, start: Start) -> tuple[Tree, Progress]:
 
 
 def _advance(
-    problem: Problem, state: Tree, cache: Tree, budget: Scalar, stage: int | None
-) -> tuple[Tree, Tree, Progress]:
+    problem: Problem,
+    state: Tree,
+    cache: Tree,
+    budget: Scalar,
+    stage: int | None,
+    judge: bool = False,
+) -> tuple[Tree, Tree, Progress, Solution | None]:
     """The cache comes apart so that it alone is donated: the rest must outlive a Ctrl-C."""
     algorithm = ALGORITHMS[problem.plan.algorithm]
     state = algorithm.advance(
@@ -121,7 +129,8 @@ def _advance(
     )
     if cache is not None:
         state, cache = state._replace(cache=None), state.cache
-    return state, cache, algorithm.progress(problem, state)
+    solution = algorithm.finish(problem, state) if judge else None
+    return state, cache, algorithm.progress(problem, state), solution
 
 
 def solve_at_once(problem: Problem, start: Start, cache: Tree = None) -> Solution:
@@ -129,7 +138,7 @@ def solve_at_once(problem: Problem, start: Start, cache: Tree = None) -> Solutio
     state, progress = _init(problem, start)
 
     def advance(carry: tuple[Tree, Tree, Scalar]) -> tuple[Tree, Tree, Scalar]:
-        state, cache, progress = _advance(problem, *carry[:2], math.inf, None)
+        state, cache, progress, _ = _advance(problem, *carry[:2], math.inf, None)
         return state, cache, progress.done
 
     state = lax.while_loop(lambda carry: ~carry[2], advance, (state, cache, progress.done))[0]

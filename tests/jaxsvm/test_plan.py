@@ -114,4 +114,6 @@ def test_an_estimator_compiles_when_asked(estimator, compilations):
     assert compilations
     compilations.clear()
     assert_allclose(compiled.predict(wide[:1]), plain[:1], atol=1e-6)
+    assert compilations == []  # one row is done before a compiled call would have begun
+    assert_allclose(compiled.predict(np.tile(wide, (40, 1)))[:60], plain, atol=1e-6)
     assert compilations

@@ -35,6 +35,8 @@ class Difference(NamedTuple):
 NEGATIVE = Difference(
     "Negative weights", "must not be negative", lambda sample_weight, **_: min(sample_weight) < 0
 )
+# These stop after a step or two. Breaking a tie the other way, ours is then at the optimum.
+FINISHES_SOONER = Difference("Solver's path", "DID NOT WARN")
 DIFFERENCES = {
     f"test_svm__test_{name}": difference
     for name, difference in {
@@ -54,8 +56,9 @@ DIFFERENCES = {
         "svc_raises_error_internal_representation": Difference(
             "Private attributes", "'_n_support'"
         ),
+        "libsvm_convergence_warnings": FINISHES_SOONER,
     }.items()
-}
+} | {"test_sparse__test_timeout": FINISHES_SOONER}
 
 
 @pytest.fixture
