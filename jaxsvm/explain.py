@@ -6,6 +6,7 @@ and otherwise of the predicted class over its closest rival.
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,8 @@ def nearest_across(model: Model, x: Vector, scale: float | Vector = 1.0) -> np.n
     if x.ndim != 1:
         raise ValueError(f"x must be one point, but has shape {x.shape}.")
     checks = Checks()
-    scale = checks.vector(np.full(len(x), scale) if np.ndim(scale) == 0 else scale, "scale", len(x))
+    scale = np.full(len(x), scale) if np.ndim(scale) == 0 else scale
+    scale = cast(np.ndarray, checks.vector(scale, "scale", len(x)))
     checks.require(scale >= 0, "scale", "must not be negative", scale)
     # A multiclass saliency favours the class at the point, which lies across already.
     sign = -1 if not model.multiclass and own == _positive_label(model) else 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def plot_model(
     if X.shape[1] != 2 or len(X) + len(vectors) == 0:
         raise ValueError(f"X must have some rows and 2 columns, but has shape {X.shape}.")
     Checks().finite_rows(X)
-    y = None if y is None else as_vector(np.asarray(y), "y", len(X))
+    y = None if y is None else cast(np.ndarray, as_vector(np.asarray(y), "y", len(X)))
     mesh = np.meshgrid(*(_axis(values, resolution) for values in np.vstack([X, vectors]).T))
     grid = np.stack(mesh, -1).reshape(-1, 2)
     ax = ax or _new_axes()

@@ -32,14 +32,14 @@ def inner(X: Rows, Z: Rows, weights: Array | None = None) -> Array:
         return sparse_products.inner(Z, X, weights).T
     if isinstance(Z, SparseRows):
         return sparse_products.inner(X, Z, weights)
-    return matmul(X, (Z if weights is None else scale_columns(Z, weights)).mT)
+    return matmul(X, (Z if weights is None else scale_columns(Z, weights)).mT)  # type: ignore[arg-type]
 
 
 def scale_columns(X: Array, factors: Scalar) -> Array:
     """X times one number, or one for each column."""
-    return X * (
-        factors.reshape((1,) * (X.ndim - 1) + (-1,)) if getattr(factors, "ndim", 0) else factors
-    )
+    if isinstance(factors, float | int) or factors.ndim == 0:
+        return X * factors
+    return X * factors.reshape((1,) * (X.ndim - 1) + (-1,))
 
 
 def weighted_inner(X: Rows, Z: Rows, gamma: Scalar) -> Array:

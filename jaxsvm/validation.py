@@ -5,13 +5,14 @@ Values that belong to a JAX transform cannot raise. For those, `Checks` gathers 
 
 import numbers
 import sys
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.types import Array, Condition, Scalar
 from jaxsvm.sparse import SparseRows
 
 DENSE_ENTRIES = 1 << 20  # a sparse matrix of this size is quicker made dense, however empty
@@ -29,9 +30,9 @@ class Checks:
     """Raises for concrete values, and keeps in `valid` whether the traced ones pass."""
 
     def __init__(self) -> None:
-        self.valid: Any = True
+        self.valid: Array | bool = True
 
-    def require(self, holds: Any, name: str, rule: str, values: Any = None) -> None:
+    def require(self, holds: Condition, name: str, rule: str, values: Vector = None) -> None:
         """`holds` is one truth value, or one for each row of `values`."""
         if is_traced(holds):
             self.valid = self.valid & jnp.all(holds)
@@ -42,9 +43,17 @@ class Checks:
                 found = f", but {name}[{row}] is {values[row]}"
             raise ValueError(f"{name} {rule}{found}.")
 
+    @overload
     def number(
-        self, value: Any, name: str, *, zero: bool = False, most: float | None = None
-    ) -> Any:
+        self, value: float, name: str, *, zero: bool = ..., most: float | None = ...
+    ) -> float: ...
+    @overload
+    def number(
+        self, value: Array, name: str, *, zero: bool = ..., most: float | None = ...
+    ) -> Scalar: ...
+    def number(
+        self, value: Scalar, name: str, *, zero: bool = False, most: float | None = None
+    ) -> Scalar:
         """One positive number, or 0 too if `zero`. It is finite unless `most` is infinite."""
         if not is_traced(value):
             if (
@@ -54,22 +63,22 @@ class Checks:
             ):
                 raise ValueError(f"{name} must be one number, but is {value!r}.")
             value = float(value)
-        elif value.ndim:
-            raise ValueError(f"{name} must be one number, but has shape {value.shape}: use vmap.")
+        elif shape := np.shape(value):
+            raise ValueError(f"{name} must be one number, but has shape {shape}: use vmap.")
         sign = "must not be negative" if zero else "must be positive"
         self.require(value >= 0 if zero else value > 0, name, sign, value)
         limit = "must be finite" if most is None else f"must be at most {most:g}"
         self.require(value < np.inf if most is None else value <= most, name, limit, value)
         return value
 
-    def vector(self, values: Any, name: str, rows: int) -> Any:
+    def vector(self, values: Vector, name: str, rows: int) -> Array:
         """One finite number for each row."""
         values = as_vector(_as_floats(values, name), name, rows)
         values = values if is_traced(values) else values.astype(float)
         self.require(namespace(values).isfinite(values), name, "must be finite", values)
         return values
 
-    def weights(self, values: Any, rows: int) -> Any:
+    def weights(self, values: Vector | None, rows: int) -> Array:
         if values is None:
             return np.ones(rows)
         if isinstance(values, numbers.Real):
@@ -79,7 +88,7 @@ class Checks:
         self.require(values.sum() > 0, "sample_weight", "must not be zero for every row")
         return values
 
-    def finite_rows(self, X: Any, name: str = "X") -> Any:
+    def finite_rows(self, X: Matrix, name: str = "X") -> np.ndarray | None:
         """Each row's squared length, which costs one pass and shows any NaN or infinity."""
         if is_traced(X):
             values = X.values if isinstance(X, SparseRows) else X
@@ -96,19 +105,19 @@ class Checks:
         return squares
 
 
-def is_scipy(X: Any) -> bool:
+def is_scipy(X: Table) -> bool:
     """Whether X is a SciPy sparse matrix, without the cost of importing SciPy."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
 
 
-def mean_row_length(X: Any) -> float:
+def mean_row_length(X: Matrix) -> float:
     """The entries that are stored for each row. Traced sparse rows count their padding."""
     if isinstance(X, SparseRows):
         return X.values.size / max(len(X), 1)
     return X.nnz / max(X.shape[0], 1) if is_scipy(X) else X.shape[1]
 
 
-def column_names(X: Any) -> tuple | None:
+def column_names(X: Table) -> tuple | None:
     """Those of a pandas, polars or Arrow table, or of one row of a pandas one."""
     for attribute in ("column_names", "columns"):  # Arrow's `columns` are the data
         if hasattr(type(X), attribute):
@@ -116,13 +125,13 @@ def column_names(X: Any) -> tuple | None:
     return tuple(X.index) if hasattr(X, "iloc") else None
 
 
-def feature_names(X: Any) -> tuple[str, ...] | None:
+def feature_names(X: Table) -> tuple[str, ...] | None:
     """The column names, unless they only number the columns."""
     names = column_names(X)
     return names if names and all(isinstance(name, str) for name in names) else None
 
 
-def as_rows(X: Any, name: str = "X", point_allowed: bool = False) -> Any:
+def as_rows(X: Table, name: str = "X", point_allowed: bool = False) -> Matrix:
     """A NumPy or traced matrix of floats, a SciPy CSR array, or traced sparse rows."""
     if isinstance(X, SparseRows):
         return X if is_traced(X) else X.to_scipy().astype(float)
@@ -140,7 +149,7 @@ def as_rows(X: Any, name: str = "X", point_allowed: bool = False) -> Any:
     return X
 
 
-def as_vector(values: Any, name: str, rows: int) -> Any:
+def as_vector(values: Array, name: str, rows: int) -> Array:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.shape != (rows,):
@@ -151,7 +160,7 @@ def as_vector(values: Any, name: str, rows: int) -> Any:
     return values
 
 
-def _as_floats(values: Any, name: str) -> Any:
+def _as_floats(values: Table | Vector, name: str) -> Array:
     if isinstance(values, jax.core.Tracer) or (
         isinstance(values, list | tuple) and is_traced(values)
     ):

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from jaxsvm.backend.types import Array, Scalar, Tree
 _T = TypeVar("_T")
 _SHARED_BYTES = 1 << 16  # below this, a copy costs less than aligning the memory
 _ALIGNMENT = 64  # bytes; on the CPU, JAX shares an aligned array instead of copying it
+
+# Type checkers take `abs` of either engine's array for an `object`, unless they are told otherwise.
+absolute = cast(Callable[[Array], Array], abs)
 
 
 def ambient_float() -> np.dtype:
@@ -60,7 +63,7 @@ def take(tree: _T, rows: Array) -> _T:
 
 
 def map_rows(function: Callable[..., Tree], *trees: Tree) -> Tree:
-    """`jax.tree.map` that keeps sparse rows whole. Tiles call it often, so usual trees go quicker."""
+    """`jax.tree.map` that keeps sparse rows whole. It is quick on the trees that tiles use."""
     first = trees[0]
     if type(first) is np.ndarray or is_sparse(first):
         return function(*trees)
@@ -85,7 +88,7 @@ def set_entries(array: Array, index: Array, values: Scalar) -> Array:
     """A copy with the entries that `take_entries` would give set to `values`."""
     if not is_traced(array, index, values):
         array, valid = np.array(array, order="C"), index < array.shape[-1]
-        values = values[valid] if np.ndim(values) else values
+        values = values[valid] if np.ndim(values) else values  # type: ignore[index]
         array.put(_flat_index(array, index)[valid], values)
         return array
     if array.ndim > 1:
@@ -104,7 +107,7 @@ def add_entries(vector: Array, index: Array, values: Array) -> Array:
     if is_traced(vector, index, values):
         return jnp.asarray(vector).at[index].add(values, mode="drop", wrap_negative_indices=False)
     vector, valid = vector.copy(), index < len(vector)
-    np.add.at(vector, index[valid], values[valid])
+    np.add.at(vector, index[valid], values[valid])  # type: ignore[arg-type]
     return vector
 
 
@@ -137,10 +140,14 @@ def overwrite_slice(array: Array, values: Array, start: Scalar, axis: int = 0) -
 
 def by_rows(X: _T) -> _T:
     """Rows that each lie together in memory. NumPy's speed and rounding depend on the layout."""
-    return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
+    return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X  # type: ignore[return-value]
 
 
-def pad_rows(X: _T, count: int) -> _T:
+@overload
+def pad_rows(X: Array, count: int) -> np.ndarray: ...
+@overload
+def pad_rows(X: SparseRows, count: int) -> SparseRows: ...
+def pad_rows(X: Array | SparseRows, count: int) -> Array | SparseRows:
     """Concrete rows, then copies of the last up to `count`: a real row suits any kernel."""
     if isinstance(X, SparseRows):
         return X[np.minimum(np.arange(count), len(X) - 1)]
@@ -155,7 +162,7 @@ def pad_rows(X: _T, count: int) -> _T:
     return padded
 
 
-def pad_zeros(values: np.ndarray, count: int) -> np.ndarray:
+def pad_zeros(values: Array, count: int) -> np.ndarray:
     """Concrete values with their last axis filled to `count` with zeros."""
     padded = np.zeros((*values.shape[:-1], count), values.dtype)
     padded[..., : values.shape[-1]] = values
@@ -180,7 +187,7 @@ def marked_first(marked: Array) -> tuple[Array, Array]:
     """Indices with the marked ones first, otherwise in order, and how many are marked."""
     if not is_traced(marked):
         first, rest = marked.nonzero()[0], (~marked).nonzero()[0]
-        return np.concatenate([first, rest]), np.int32(len(first))
+        return np.concatenate([first, rest]), np.int32(len(first))  # type: ignore[return-value]
     before = jnp.cumsum(marked, dtype=jnp.int32)
     index = lax.iota(jnp.int32, len(marked))
     place = jnp.where(marked, before - 1, before[-1] + index - before)
@@ -262,7 +269,7 @@ def reduce_all(
 def row_sums(sides: Array, axis: int = 0) -> Array:
     """Sum over a short axis, or `any` for a mask. Unlike `sum`, this fuses."""
     before = (slice(None),) * (axis % sides.ndim)
-    return functools.reduce(operator.add, [sides[(*before, k)] for k in range(sides.shape[axis])])
+    return functools.reduce(operator.add, [sides[(*before, k)] for k in range(sides.shape[axis])])  # type: ignore[arg-type]
 
 
 def random_keys(count: int, seed: Array) -> Array:

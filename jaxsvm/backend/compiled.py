@@ -31,7 +31,7 @@ def run(
 ) -> _T:
     """`function(*args, **static)` as a compiled program in float64, for concrete arguments.
 
-    With a mesh, each device gets its own rows of the leaves that `sharded` marks, and of the result.
+    With a mesh, the result and the leaves that `sharded` marks are split by row among its devices.
     """
     with float64():
         key = function, tuple(static.items()), _signature(args), donate, mesh, sharded
@@ -68,7 +68,7 @@ def _program(
         leaves, structure = jax.tree.flatten(args)
         rows = PartitionSpec("rows")
         return jax.shard_map(
-            lambda *leaves: function(*structure.unflatten(leaves), **dict(static)),
+            lambda *leaves: function(*jax.tree.unflatten(structure, leaves), **dict(static)),
             mesh=mesh,
             in_specs=tuple(rows if flag else PartitionSpec() for flag in sharded),
             out_specs=rows,

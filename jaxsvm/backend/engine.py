@@ -15,7 +15,7 @@ from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 from jax.tree_util import tree_leaves
 
-from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 
 _T = TypeVar("_T")
 # A small fit asks about thousands of values, so the usual types skip the walk through a tree.
@@ -56,7 +56,7 @@ def namespace(*trees: Tree) -> ModuleType:
     return np
 
 
-def while_loop(goes_on: Callable[[_T], Scalar], body: Callable[[_T], _T], carry: _T) -> _T:
+def while_loop(goes_on: Callable[[_T], Condition], body: Callable[[_T], _T], carry: _T) -> _T:
     if is_traced(*carry) if isinstance(carry, tuple) else is_traced(carry):
         return lax.while_loop(goes_on, body, carry)
     while goes_on(carry):
@@ -64,11 +64,13 @@ def while_loop(goes_on: Callable[[_T], Scalar], body: Callable[[_T], _T], carry:
     return carry
 
 
-def fori_loop(start: Scalar, stop: Scalar, body: Callable[[Array, _T], _T], carry: _T) -> _T:
+def fori_loop(
+    start: Scalar | np.integer, stop: Scalar, body: Callable[[Array, _T], _T], carry: _T
+) -> _T:
     if is_traced(stop, carry):
         return lax.fori_loop(start, stop, body, carry)
     for index in np.arange(int(start), int(stop)):
-        carry = body(index, carry)
+        carry = body(index, carry)  # type: ignore[arg-type]
     return carry
 
 
@@ -104,7 +106,7 @@ def update_members(function: Callable[[_T, Tree], _T], marked: Array, batch: _T,
     return with_members(batch, index, function(*member((batch, extra), index)))
 
 
-def with_members(batch: _T, index: int | np.ndarray, members: _T) -> _T:
+def with_members(batch: _T, index: int | np.integer | Array, members: _T) -> _T:
     """A copy of a concrete batch with some members replaced."""
 
     def replace(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -116,7 +118,7 @@ def with_members(batch: _T, index: int | np.ndarray, members: _T) -> _T:
 
 
 def cond(
-    condition: Scalar, if_true: Callable[..., _T], if_false: Callable[..., _T], *args: Tree
+    condition: Condition, if_true: Callable[..., _T], if_false: Callable[..., _T], *args: Tree
 ) -> _T:
     if isinstance(condition, Tracer):
         return lax.cond(condition, if_true, if_false, *args)
@@ -127,14 +129,14 @@ def switch(index: Scalar, branches: Sequence[Callable[..., _T]], *args: Tree) ->
     return lax.switch(index, branches, *args) if is_traced(index) else branches[int(index)](*args)
 
 
-def choose(condition: Scalar, chosen: _T, other: _T) -> _T:
+def choose(condition: Condition, chosen: _T, other: _T) -> _T:
     """One of two trees that have both been computed."""
     if isinstance(condition, Tracer):
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
     return chosen if condition else other
 
 
-def select(condition: Scalar, chosen: Callable[[], Array], other: Array) -> Array:
+def select(condition: Condition, chosen: Callable[[], Array], other: Array) -> Array:
     """`chosen()` or `other`. Compiled code computes it either way, which lets it fuse."""
     if is_traced(condition):
         return jnp.where(condition, chosen(), other)
@@ -142,7 +144,7 @@ def select(condition: Scalar, chosen: Callable[[], Array], other: Array) -> Arra
 
 
 def override(
-    condition: Scalar, values: Array, compute: Callable[[], Array], scale: Scalar
+    condition: Condition, values: Array, compute: Callable[[], Array], scale: Scalar
 ) -> Array:
     """`scale * compute()` if the condition holds, and otherwise `values`.
 
@@ -155,7 +157,7 @@ def override(
     return jnp.where(condition, scale * computed, values)
 
 
-def any_in_batch(marked: Array) -> Scalar:
+def any_in_batch(marked: Array) -> Condition:
     """`any`, over a whole `vmap` too. A condition that differed would run both its branches."""
     return _any_in_batch(marked) if is_traced(marked) else marked.any()
 
@@ -184,7 +186,7 @@ def recomputed(function: Callable[..., _T], *args: Tree) -> _T:
     return (jax.checkpoint(function, prevent_cse=False) if is_traced(args) else function)(*args)
 
 
-def member(batch: _T, index: int | slice | np.ndarray) -> _T:
+def member(batch: _T, index: int | np.integer | slice | Array) -> _T:
     """One member of a batch, or several. Each leaf has the batch on its first axis."""
     return jax.tree.map(lambda leaf: leaf[index], batch)
 
@@ -201,4 +203,4 @@ def stack(members: Sequence[_T]) -> _T:
 
 def unstack(batch: _T) -> list[_T]:
     leaves, structure = jax.tree.flatten(batch)
-    return [structure.unflatten(item) for item in zip(*leaves, strict=True)]
+    return [structure.unflatten(item) for item in zip(*leaves, strict=True)]  # type: ignore[attr-defined]

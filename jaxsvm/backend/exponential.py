@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.backend.engine import is_traced
-from jaxsvm.backend.types import Array
+from jaxsvm.backend.types import Array, Scalar
 
 _DEGREES = {32: 6, 64: 10}  # by a float's bits: the least whose error is about that of rounding
 
@@ -22,13 +22,14 @@ def fast_exp(x: Array) -> Array:
     It takes over the memory of x, and is not for derivatives.
     """
     if not is_traced(x):
-        return np.exp(x, out=x)
+        return np.exp(x, out=x)  # type: ignore[arg-type]
     limits = jnp.finfo(x.dtype)
     bias, integer = limits.maxexp - 1, np.dtype(f"int{limits.bits}")
     power = x * (1 / math.log(2))
     power = jnp.where(power < -bias, -bias, power)  # which gives 0, and keeps a NaN
     whole = lax.round(power, lax.RoundingMethod.TO_NEAREST_EVEN)
     fraction = power - whole
+    series: Scalar
     series, *rest = _series(limits.bits)
     for coefficient in rest:
         series = series * fraction + coefficient

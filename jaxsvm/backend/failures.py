@@ -7,14 +7,15 @@ back into those whose cotangent is not zero.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxsvm.backend.engine import is_traced
+from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 
 _Tree = TypeVar("_Tree")
 
@@ -26,7 +27,7 @@ def shield(inputs: _Tree, failed: Array) -> _Tree:
     fail. Its derivative is safe because failed members take the other inputs from a sound one.
     """
 
-    def of_leaf(leaf: Any) -> Any:
+    def of_leaf(leaf: Tree) -> Tree:
         if not is_traced(leaf):
             return leaf
         replaced, substitute = _substitute(failed, lax.stop_gradient(leaf))
@@ -51,7 +52,7 @@ def _substitute_in_batch(_: int, batched: list[bool], failed: Array, value: Arra
     return (failed, _substitute(failed.all(), sound)[1]), (True, False)
 
 
-def spoil(results: _Tree, inputs: Any, failed: Array) -> _Tree:
+def spoil(results: _Tree, inputs: Tree, failed: Array) -> _Tree:
     """`results`, but NaN where `failed`, as are their derivatives in all `inputs` if used."""
     leaves = [leaf for leaf in jax.tree.leaves(inputs) if _is_traced_float(leaf)]
 
@@ -71,7 +72,7 @@ def _spoil(result: Array, link: Array, failed: Array) -> Array:
 def _spoil_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     value, failed = _spoil(*primals), primals[2]
 
-    def unless_zero(replacement: Any, vector: Array) -> Array:
+    def unless_zero(replacement: Scalar, vector: Array) -> Array:
         return jnp.where(failed & (vector != 0), replacement, vector)
 
     # No linear map takes 0 to 0 and the rest to NaN, but a custom solve may have any transpose.
@@ -85,12 +86,12 @@ def _spoil_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     )
 
 
-def contained(function: Callable[..., Array], failed: Array, *inputs: Any) -> Array:
+def contained(function: Callable[..., Array], failed: Array, *inputs: Tree) -> Array:
     """`function(*inputs)`, or NaN if `failed`."""
     return spoil(function(*shield(inputs, failed)), inputs, failed)
 
 
-def stand_in(inputs: _Tree, valid: Any) -> _Tree:
+def stand_in(inputs: _Tree, valid: Condition) -> _Tree:
     """Ones in place of traced inputs that are not `valid`. They keep the inputs' derivatives.
 
     This serves the steps before a fit, which then fails as invalid whatever their results.
@@ -108,5 +109,5 @@ def _stand_in(value: Array, valid: Array) -> Array:
 _stand_in.defjvp(lambda primals, tangents: (_stand_in(*primals), tangents[0]))
 
 
-def _is_traced_float(leaf: Any) -> bool:
+def _is_traced_float(leaf: Tree) -> bool:
     return is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)

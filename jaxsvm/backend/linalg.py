@@ -42,7 +42,7 @@ def _piece(others: int) -> int:
     return 1 << ((_BLAS_THREADS_FROM - 1) // others).bit_length() >> 1
 
 
-def _by_rows(A: np.ndarray, B: np.ndarray, height: int) -> np.ndarray:
+def _by_rows(A: Array, B: Array, height: int) -> np.ndarray:
     (*batch, rows, inner), columns = A.shape, B.shape[-1]
     product, whole = (
         np.empty((*batch, rows, columns), np.result_type(A, B)),
@@ -80,7 +80,7 @@ def cholesky(matrix: Array) -> Array:
     """The lower factor of a symmetric matrix."""
     if is_traced(matrix):
         # The transpose spares a copy, because LAPACK stores by column.
-        return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+        return lax.linalg.cholesky(matrix.T, symmetrize_input=False)  # type: ignore[arg-type]
     try:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
@@ -170,7 +170,7 @@ def add_matrix_rows(
     """total + weights @ matrix[rows], where all weights past `count` are 0."""
     weights, reads = weights.astype(matrix.dtype), 16  # rows that are added in one pass
     if not is_traced(total):
-        starts = range(0, count, reads)
+        starts = range(0, count, reads)  # type: ignore[arg-type]
         return total + sum(weights[k : k + reads] @ matrix[rows[k : k + reads]] for k in starts)
     rows, weights = (jnp.pad(v, (0, -len(v) % reads)).reshape(-1, reads) for v in (rows, weights))
 
@@ -186,6 +186,6 @@ def submatrix(matrix: Array, rows: Array, columns: Array) -> Array:
         entries = jnp.asarray(matrix).at[rows[..., :, None], columns[..., None, :]]
         return entries.get(mode="clip", wrap_negative_indices=False)
     rows, columns = np.minimum(rows, len(matrix) - 1), np.minimum(columns, matrix.shape[1] - 1)
-    if not matrix.flags.c_contiguous:
+    if not matrix.flags.c_contiguous:  # type: ignore[union-attr]
         return matrix[rows[..., :, None], columns[..., None, :]]
     return matrix.take(rows[..., :, None].astype(np.intp) * matrix.shape[1] + columns[..., None, :])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from jaxsvm.backend.types import Array, Tree
 
 _T = TypeVar("_T")
 Rows: TypeAlias = Array | SparseRows
+_Rows = TypeVar("_Rows", bound=Rows)
 _FEW_ROWS = 512  # a compiled call moves this many to the device faster than `device_put` does
 
 
@@ -33,13 +34,13 @@ class InPlace:
     def size(self) -> int:
         return self.count
 
-    def rows(self, X: _T) -> _T:
+    def rows(self, X: _Rows) -> _Rows:
         return X
 
     def counts(self) -> Array:
-        return np.int32(self.count)
+        return cast(Array, np.int32(self.count))
 
-    def indices(self, X: Rows) -> Array:
+    def indices(self, X: Rows | SharedRows) -> Array:
         """0, 1, 2 and so on, for each row as placed."""
         return namespace(X).arange(self.size, dtype=np.int32)
 
@@ -65,7 +66,7 @@ class InPlace:
     def run(
         self, function: Callable[..., _T], *args: Tree, donate: tuple = (), **static: Hashable
     ) -> _T:
-        """`function(*args, **static)`, which may take over the memory of the `donate`d arguments."""
+        """`function(*args, **static)`, which may reuse the memory of the arguments in `donate`."""
         return function(*args, **static)
 
 
@@ -79,8 +80,8 @@ class OneDevice(InPlace):
     def size(self) -> int:
         return self.padded
 
-    def rows(self, X: _T) -> _T:
-        return self.put(pad_rows(X, self.size))
+    def rows(self, X: _Rows) -> _Rows:
+        return self.put(pad_rows(X, self.size))  # type: ignore[arg-type, return-value]
 
     def put(self, tree: _T) -> _T:
         """Move arrays that several calls will use."""
@@ -102,7 +103,7 @@ class OneDevice(InPlace):
     def run(
         self, function: Callable[..., _T], *args: Tree, donate: tuple = (), **static: Hashable
     ) -> _T:
-        return compiled.run(function, *args, donate=donate, **static)
+        return compiled.run(function, *args, donate=donate, mesh=None, sharded=(), **static)
 
 
 def check_mesh(mesh: object) -> Mesh:
@@ -150,14 +151,15 @@ class OnMesh:
         shape = self.mesh.size, *parts[0].shape[1:]
         return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
-    def rows(self, X: np.ndarray | SharedRows) -> jax.Array:
+    def rows(self, X: Rows | SharedRows) -> jax.Array:
+        assert isinstance(X, np.ndarray | SharedRows)
         own = X.own if isinstance(X, SharedRows) else lambda start, stop: X[start:stop]
         return self._stack(lambda start, stop: pad_rows(own(start, stop), self.size))
 
     def counts(self) -> jax.Array:
         return self._stack(lambda start, stop: np.array(stop - start, np.int32))
 
-    def indices(self, _: SharedRows | np.ndarray) -> jax.Array:
+    def indices(self, _: Rows | SharedRows) -> jax.Array:
         return self._stack(lambda *_: np.arange(self.size, dtype=np.int32))
 
     def subset(self, rows: np.ndarray, size: int) -> tuple["OnMesh", jax.Array]:
@@ -169,10 +171,11 @@ class OnMesh:
 
         return part, self._stack(indices)
 
-    def scatter(self, values: np.ndarray) -> jax.Array:
+    def scatter(self, values: Array) -> jax.Array:
         return self._stack(lambda start, stop: pad_zeros(values[..., start:stop], self.size))
 
-    def collect(self, values: jax.Array) -> np.ndarray:
+    def collect(self, values: Array) -> np.ndarray:
+        assert isinstance(values, jax.Array)
         shards = sorted(values.addressable_shards, key=lambda shard: shard.index[0].start or 0)
         parts = np.concatenate([np.asarray(shard.data) for shard in shards])
         parts = np.concatenate(from_all(parts)) if self.mesh.is_multi_process else parts
@@ -198,7 +201,7 @@ class OnMesh:
 def _on_one(*args: Tree, step: Callable[..., _T], stacked: tuple[bool, ...], static: tuple) -> _T:
     leaves, structure = jax.tree.flatten(args)
     own = [leaf[0] if flag else leaf for leaf, flag in zip(leaves, stacked, strict=True)]
-    results = step(*structure.unflatten(own), **dict(static))
+    results = step(*jax.tree.unflatten(structure, own), **dict(static))
     return add_axis(jax.tree.map(jax.numpy.asarray, results))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxsvm.backend import forks
+from jaxsvm.backend.types import Tree
 
 
 @contextlib.contextmanager
@@ -24,21 +24,21 @@ def float64() -> Iterator[None]:
         yield
 
 
-def through_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+def through_float64(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """Wrap `function(floats, *rest)` so that it and its derivatives of any order use float64.
 
     `floats` is a list of float32 arrays, and the results are float32. Reverse mode would run after
     x64 has ended, so derivatives are whole Jacobians: the results must be few.
     """
 
-    def widened(floats: list[Array], *rest: Any) -> Any:
+    def widened(floats: list[Array], *rest: Tree) -> Tree:
         results = function([array.astype(float) for array in floats], *rest)
         return jax.tree.map(lambda result: result.astype(np.float32), results)
 
     wrapped = jax.custom_jvp(in_float64(widened, lambda _: True))
 
     @wrapped.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    def _(primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
         def tangent_of(result: Array, jacobian: list[Array]) -> Array:
             terms = (part * move for part, move in zip(jacobian, tangents[0], strict=True))
             return sum(term.reshape(*result.shape, -1).sum(-1) for term in terms)  # type: ignore[return-value]
@@ -52,7 +52,9 @@ def through_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def in_float64(function: Callable[..., Any], lockstep: Callable[[list[bool]], bool]) -> Any:
+def in_float64(
+    function: Callable[..., Tree], lockstep: Callable[[list[bool]], bool]
+) -> Callable[..., Tree]:
     """Wrap a function, never differentiated, so that it is always traced with x64 on.
 
     The context manager alone is not enough: `vmap` of a `jit` traces the function again, after the
@@ -61,18 +63,18 @@ def in_float64(function: Callable[..., Any], lockstep: Callable[[list[bool]], bo
     """
 
     @custom_vmap
-    def wrapped(*args: Any) -> Any:
+    def wrapped(*args: Tree) -> Tree:
         with float64():
             return function(*args)
 
     @wrapped.def_vmap
-    def _(_size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+    def _(_size: int, batched: list[Tree], *args: Tree) -> tuple[Tree, Tree]:
         flags = jax.tree.leaves(batched)
 
-        def mapped(*args: Any) -> Any:
+        def mapped(*args: Tree) -> Tree:
             leaves, structure = jax.tree.flatten(args)
 
-            def member(own: list[Any]) -> Any:
+            def member(own: list[Tree]) -> Tree:
                 merged = [a if flag else b for a, b, flag in zip(own, leaves, flags, strict=True)]
                 return function(*jax.tree.unflatten(structure, merged))
 

@@ -1,10 +1,12 @@
 """Training rows that are split among the processes of a `jax.distributed` job."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxsvm.backend.types import Tree
 
 
 def from_all(values: np.ndarray) -> list[np.ndarray]:
@@ -25,7 +27,7 @@ def from_all(values: np.ndarray) -> list[np.ndarray]:
     ]
 
 
-def joined(values: Any) -> np.ndarray:
+def joined(values: ArrayLike) -> np.ndarray:
     """One value for each row of every process, given those for this process's own rows."""
     values = np.asarray(values)
     return np.concatenate(from_all(np.array(values.tolist()) if values.dtype == object else values))
@@ -56,6 +58,6 @@ class SharedRows:
         return joined(self.local[rows[(rows >= 0) & (rows < len(self.local))]])
 
 
-def map_rows(function: Callable[[Any], Any], X: Any) -> Any:
+def map_rows(function: Callable[[Tree], Tree], X: Tree) -> Tree:
     """`function(X)`, for a function that treats each row alone and gives it a few numbers."""
     return joined(function(X.local)) if isinstance(X, SharedRows) else function(X)

@@ -1,17 +1,20 @@
 """Frozen dataclasses that are JAX pytrees."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
+
+from jaxsvm.backend.types import Tree
 
 # Kernel parameters that a fit has yet to work out. JAX cannot trace text, so they are not leaves.
 GAMMA_RULES = ("scale", "auto")
 _SHOWN_NUMBERS = 4
 
 
-def static(default: Any = dataclasses.MISSING, **metadata: Any) -> Any:
+def static(default: object = dataclasses.MISSING, **metadata: object) -> Any:
     """A field that is part of the tree's structure, not a leaf. Its value must be hashable."""
     return dataclasses.field(default=default, metadata={"static": True, **metadata})
 
@@ -25,7 +28,7 @@ def brief(value: object) -> str:
     return getattr(value, "__name__", repr(value))
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class PyTree:
     """Every subclass is a frozen dataclass and a pytree with a structure of its own.
 
@@ -38,7 +41,7 @@ class PyTree:
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, repr=generic)(cls))  # type: ignore[arg-type]
         kinds = [(field.name, "static" in field.metadata) for field in fields]
 
-        def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+        def flatten(tree: PyTree) -> tuple[list[Tree], tuple]:
             leaves, names, fixed = [], [], []
             for name, is_static in kinds:
                 value = getattr(tree, name)
@@ -49,12 +52,12 @@ class PyTree:
                     names.append(name)
             return leaves, (cls, tuple(names), tuple(fixed))
 
-        def flatten_with_keys(tree: PyTree) -> tuple[list[Any], Any]:
+        def flatten_with_keys(tree: PyTree) -> tuple[list[Tree], tuple]:
             leaves, structure = flatten(tree)
             keys = map(jax.tree_util.GetAttrKey, structure[1])
             return list(zip(keys, leaves, strict=True)), structure
 
-        def unflatten(structure: Any, leaves: Any) -> PyTree:
+        def unflatten(structure: tuple, leaves: Iterable[Tree]) -> PyTree:
             tree = object.__new__(cls)
             tree.__dict__.update(zip(structure[1], leaves, strict=True))
             tree.__dict__.update(structure[2])
@@ -62,6 +65,6 @@ class PyTree:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

@@ -1,6 +1,7 @@
 """Products with sparse rows: by SciPy on concrete ones, and by loops over segments when traced."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxsvm.backend.engine import is_traced
 from jaxsvm.backend.sparse_rows import SEGMENT, SparseRows, ranges
 from jaxsvm.backend.types import Array
 
+_Total = TypeVar("_Total", bound=Array)
 _CHUNK = 4096  # segments in one turn of a loop
 _TABLE_ROWS, _TABLE_COLUMNS = 256, 16384  # the most that `inner` makes dense at a time
 
@@ -62,7 +64,7 @@ def scatter(operation: str, array: Array, index: Array | tuple[Array, ...], valu
     """Combine `values` into `array` by "add", "max" or "min". It takes over the array's memory."""
     if is_traced(array, index, values):
         return getattr(jnp.asarray(array).at[index], operation)(values)
-    {"add": np.add, "max": np.maximum, "min": np.minimum}[operation].at(array, index, values)
+    {"add": np.add, "max": np.maximum, "min": np.minimum}[operation].at(array, index, values)  # type: ignore[arg-type]
     return array
 
 
@@ -72,10 +74,10 @@ def normal_matrix(X: SparseRows, weight: Array) -> Array:
         return (X.csr.T @ X.csr.multiply(weight[:, None])).toarray()
     X = jax.tree.map(jnp.asarray, X)
 
-    def add(normal: Array, rows: Array, columns: Array, values: Array) -> Array:
+    def add(normal: jax.Array, rows: Array, columns: Array, values: Array) -> jax.Array:
         start, count = X.start[rows], X.count[rows]
 
-        def add_pairs(k: Array, normal: Array) -> Array:
+        def add_pairs(k: Array, normal: jax.Array) -> jax.Array:
             others = jnp.where(k < count, weight[rows], 0)[:, None] * X.values[start + k]
             places = columns[:, :, None] * X.width + X.columns[start + k][:, None, :]
             return _add_at(normal, places, values[:, :, None] * others[:, None, :])
@@ -87,7 +89,7 @@ def normal_matrix(X: SparseRows, weight: Array) -> Array:
 
 
 def _add_sparse_products(
-    total: Array, Z: SparseRows, block: SparseRows, weights: Array | None
+    total: jax.Array, Z: SparseRows, block: SparseRows, weights: Array | None
 ) -> Array:
     """Add Z @ block.T to `total`, making the block dense in only the columns that it uses."""
     used = fold(
@@ -96,11 +98,11 @@ def _add_sparse_products(
     rank = jnp.cumsum(used, dtype=jnp.int32)
     capacity = min(Z.width, _TABLE_COLUMNS, block.values.size)
 
-    def add_part(part: Array, total: Array) -> Array:
+    def add_part(part: Array, total: jax.Array) -> Array:
         slot = rank - part * capacity
         slot = jnp.where(used & (slot > 0) & (slot <= capacity), slot, 0)
 
-        def fill(table: Array, rows: Array, columns: Array, values: Array) -> Array:
+        def fill(table: jax.Array, rows: Array, columns: Array, values: Array) -> jax.Array:
             slots, values = slot[columns], values if weights is None else values * weights[columns]
             return table.at[slots, rows[:, None]].add(jnp.where(slots > 0, values, 0))
 
@@ -111,11 +113,11 @@ def _add_sparse_products(
 
 
 def _add_products(
-    total: Array, Z: SparseRows, table: Array, slots_of: Callable[[Array], Array]
+    total: jax.Array, Z: SparseRows, table: Array, slots_of: Callable[[Array], Array]
 ) -> Array:
     """Add Z @ matrix to `total`, where row j of the matrix is `table[slots_of(j)]`."""
 
-    def add(total: Array, rows: Array, columns: Array, values: Array) -> Array:
+    def add(total: jax.Array, rows: Array, columns: Array, values: Array) -> jax.Array:
         slots, values = lax.optimization_barrier((slots_of(columns), values))
         # Written out, the sum compiles to one vectorised loop with no temporary.
         terms = (values[:, k, None] * _take(table, slots[:, k]) for k in range(SEGMENT))
@@ -126,15 +128,15 @@ def _add_products(
 
 def fold(
     X: SparseRows,
-    add: Callable[[Array, Array, Array, Array], Array],
-    total: Array,
+    add: Callable[[_Total, Array, Array, Array], _Total],
+    total: _Total,
     size: int = _CHUNK,
-) -> Array:
+) -> _Total:
     """Apply `add(total, rows, columns, values)` to each chunk of X's segments."""
     if len(X) == 0:
         return total
     if not is_traced(X, total):
-        rows, segments = np.repeat(np.arange(len(X)), X.count), ranges(X.start, X.count)
+        rows, segments = np.repeat(np.arange(len(X)), X.count), ranges(X.start, X.count)  # type: ignore[arg-type]
         return add(total, rows, X.columns[segments], X.values[segments])
     X = jax.tree.map(jnp.asarray, X)
     ends = jnp.cumsum(X.count)
@@ -143,7 +145,7 @@ def fold(
 
     inner_ends = jnp.pad(ends[:-1], (0, size), constant_values=np.iinfo(np.int32).max)
 
-    def add_chunk(chunk: Array, total: Array) -> Array:
+    def add_chunk(chunk: Array, total: _Total) -> _Total:
         places = chunk * size + jnp.arange(size, dtype=ends.dtype)
         # Each row has a segment, so at most `size` rows end in a chunk.
         first = jnp.searchsorted(ends, places[0], side="right").astype(ends.dtype)
@@ -160,5 +162,5 @@ def _take(array: Array, indices: Array) -> Array:
     return jnp.asarray(array).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _add_at(array: Array, indices: Array, terms: Array) -> Array:
+def _add_at(array: jax.Array, indices: Array, terms: Array) -> jax.Array:
     return array.at[indices].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxsvm.backend.types import Array
 
@@ -101,7 +101,7 @@ class SparseRows:
     def __len__(self) -> int:
         return len(self.start)
 
-    def __getitem__(self, rows: ArrayLike | slice) -> "SparseRows":
+    def __getitem__(self, rows: Array | slice) -> "SparseRows":
         """Take rows by a slice, a mask or a vector of indices, which may be traced."""
         start, count = self.start, self.count
         if isinstance(rows, jax.Array):

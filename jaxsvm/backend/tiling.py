@@ -82,10 +82,13 @@ def map_tiles(
     if span is None and count <= height:
         return function(rows)
     if not is_traced(rows, zero):
-        start, stop = span or (0, count)
+        start: int
+        stop: int
+        start, stop = span or (0, count)  # type: ignore[assignment]
         pieces = [slice(at, min(at + height, stop)) for at in range(start, stop, height)]
         parts = _map(lambda piece: function(_cut(rows, piece)), pieces, tiles.threads)
         if span is not None:
+            assert zero is not None
             before, after = (np.zeros((k, *zero.shape), zero.dtype) for k in (start, count - stop))
             parts = [before, *parts, after]
         return map_rows(lambda *leaves: np.concatenate(leaves), *parts)
@@ -93,6 +96,7 @@ def map_tiles(
     def visit(_: None, index: Array, tile: Callable[[], Tree]) -> tuple[None, Array]:
         if span is None:
             return None, function(tile())
+        assert zero is not None
         needed = (span[0] < (index + 1) * height) & (index * height < span[1])
         skipped = jnp.broadcast_to(zero, (height, *zero.shape))
         return None, lax.cond(needed, lambda: function(tile()), lambda: skipped)
@@ -127,9 +131,9 @@ def add_to_rows(
 def sum_over(
     function: Callable[[Array], Array], count: Scalar, tiles: Tiling, zero: Array
 ) -> Array:
-    """The sum of `function(places)` over tiles of the places below `count`, and perhaps a few more."""
+    """The sum of `function(places)` over tiles that cover the places below `count`."""
     if not is_traced(count, zero):
-        places = np.split(np.arange(count), range(tiles.width, count, tiles.width))
+        places = np.split(np.arange(count), range(tiles.width, count, tiles.width))  # type: ignore[arg-type]
         return sum(_map(function, places, tiles.threads), zero) if count else zero
 
     def add(tile: Array, total: Array) -> Array:
@@ -165,7 +169,9 @@ def sum_tiles(
     by_tile = jnp.pad(weights, padding).reshape(-1, width, *weights.shape[1:])
     zero = jnp.zeros(total.shape if segments is None else total.shape[1:], total.dtype)
 
-    def add(total: Array, index: Array, tile: Callable[[], Tree], own: Array) -> tuple[Array, None]:
+    def add(
+        total: jax.Array, index: Array, tile: Callable[[], Tree], own: Array
+    ) -> tuple[Array, None]:
         def compute() -> Array:
             return function(tile(), own).astype(total.dtype)
 
@@ -247,7 +253,7 @@ def fill_matrix(
     That is symmetric to rounding error, or if asked `exactly`.
     """
     symmetric, right = right is None, left if right is None else right
-    matrix = np.empty((_length(left), _length(right)), dtype)
+    matrix: np.ndarray = np.empty((_length(left), _length(right)), dtype)
 
     def fill_band(start: int) -> None:
         columns = slice(start, start + tiles.width)
@@ -272,7 +278,7 @@ def block_matrix(
     X: Tree,
     dtype: type,
 ) -> Array:
-    """`fill_matrix` on either engine, for the features of rows like X. A small one may be a batch."""
+    """`fill_matrix` on either engine, for features of rows like X. Small ones may be batched."""
     other = left if right is None else right
     if is_traced(left, other) or math.prod(shape) <= _ENTRIES // 2:
         return block(left, other)

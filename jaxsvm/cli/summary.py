@@ -30,7 +30,7 @@ def describe_score(task: str, predictions: Array, y: np.ndarray | None) -> str:
 
 def describe_kernel(kernel: Kernel) -> str:
     """A kernel of scalar parameters, with six digits of each."""
-    shown = [field.name for field in dataclasses.fields(kernel) if field.repr]  # type: ignore[arg-type]
+    shown = [field.name for field in dataclasses.fields(kernel) if field.repr]
     values = ", ".join(f"{name}={getattr(kernel, name):.6g}" for name in shown)
     return f"{type(kernel).__name__}({values})"
 

@@ -69,7 +69,7 @@ def decode_kernel(saved: dict[str, Json], arrays: Arrays, given: Iterator[Kernel
 
 
 def _fields(kernel: Kernel) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(kernel) if field.init]  # type: ignore[arg-type]
+    return [field for field in dataclasses.fields(kernel) if field.init]
 
 
 def _encode(value: Tree, arrays: Arrays) -> Json:

@@ -94,7 +94,7 @@ def fit_nu_svc(
     tol: Scalar = 1e-3,
     **options: Unpack[ClassifierArguments],
 ) -> Model:
-    """Fit a classifier that finds its own margin ρ: minimise ½‖w‖² - nu ρ + mean max(0, ρ - y f(x)).
+    """Fit a classifier and its margin ρ: minimise ½‖w‖² - nu ρ + mean max(0, ρ - y f(x)).
 
     Args:
         kernel: One of `jaxsvm.kernels`, or your own.
@@ -216,7 +216,7 @@ def plan_fit(
         **options: Those of the fit.
 
     Returns:
-        The `Plan` for the fit's largest binary problems. Pairs of much smaller classes get their own.
+        The `Plan` for the largest binary problems. Pairs of much smaller classes get their own.
     """
     if task not in FORMULATIONS:
         raise ValueError(f"task must be one of {list(FORMULATIONS)}, but is {task!r}.")
@@ -252,7 +252,7 @@ def _set_up(
 ) -> tuple[Training, Split, Options, int | None]:
     """The checked data and options, and the seed of the calibration if there is one."""
     given: dict[str, Any] = {**arguments, "compile": compile_option(arguments.get("compile"), X)}
-    own = {
+    own: dict[str, Any] = {
         name: given.pop(name, default) if task in CLASSIFIERS else default
         for name, default in _CLASSIFIER_DEFAULTS.items()
     }

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -72,6 +73,8 @@ def calibrate(
     sample = namespace(keys).argsort(keys)[:size]
     options = dataclasses.replace(options, warm_start=None)
     given = model, formulation, training, split, tol, options, fold, sample
+    calibration: Array | None
+    shortfalls: list[Shortfall]
     if is_traced(model.intercept):
         calibration, failure = _traced(*given)
         model, shortfalls = _with_failure(model, failure), []
@@ -105,9 +108,9 @@ def _on_host(
     split: Split,
     tol: Scalar,
     options: Options,
-    fold: np.ndarray,
+    fold: Array,
     sample: np.ndarray,
-) -> tuple[np.ndarray | None, list[Shortfall]]:
+) -> tuple[Array | None, list[Shortfall]]:
     y, weight = training.y, training.weight
     held_out = _own_scores(split, np.zeros((1, split.n_problems)), y[:1]).repeat(len(y), 0)
     sampled = np.zeros((len(sample), split.n_problems))
@@ -144,7 +147,7 @@ def _on_host(
 
 def _score_batches(
     model: Model, training: Training, rows: np.ndarray, options: Options
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[np.ndarray, Array]]:
     """Batches of these training rows, each with its scores in every problem."""
     n_problems = np.size(model.intercept)
     step = rows_at_a_time(model)
@@ -183,7 +186,7 @@ def _traced(
     def score(model: Model) -> Array:
         return binary_scores(model, training.X).reshape(len(y), split.n_problems)
 
-    def add_fold(scores: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_fold(scores: jax.Array, item: tuple[Array, Array]) -> tuple[jax.Array, jax.Array]:
         part = training.replace(weight=item[1], checks=Checks())
         fold_model = fitting.fit(formulation, part, split, tol, options)[0]
         failure = jnp.where(jnp.isnan(fold_model.intercept), fold_model.info.code, 0)

@@ -1,6 +1,6 @@
 """One fit, on concrete arrays or under a transform: solve its problems and build the model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ from jaxsvm.model import Model, support_vectors_of
 from jaxsvm.solver import derivative
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.plan import Plan, make_plan
+from jaxsvm.sparse import Rows
 from jaxsvm.status import FitInfo, FitInterrupted, Status
 from jaxsvm.validation import Checks
 
@@ -43,6 +44,7 @@ def fit(
     check_problems(formulation, training, split)
     if traced:
         return _fit_traced(formulation, training, split, tol, options, start), []
+    tol = float(tol)
     with Monitor(split.n_problems, options.progress, options.time_limit) as monitor:
         ((solved,),) = solve_problems(
             [formulation], [training], split, tol, options, monitor, start
@@ -113,8 +115,8 @@ def _fit_traced(
 ) -> Model:
     if options.time_limit is not None or options.mesh is not None:
         raise ValueError("time_limit and mesh need concrete arrays, outside any JAX transform.")
-    kernel, X = training.solver_input()
-    X = for_transform(kernel, X)
+    kernel, rows = training.solver_input()
+    X = for_transform(kernel, cast(Rows, rows))  # only a mesh shares rows among processes
     given = formulation, kernel, X, training.y, training.weight
     limits = tol, options.max_steps(training.n_rows), training.checks.valid
     plan = _traced_plan(formulation, training, options)

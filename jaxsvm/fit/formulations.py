@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from jaxsvm.backend.arrays import stack_last
+from jaxsvm.backend.arrays import absolute, stack_last
 from jaxsvm.backend.engine import namespace
 from jaxsvm.backend.failures import stand_in
 from jaxsvm.backend.pytree import PyTree
@@ -140,7 +140,7 @@ class NuSVC(Formulation):
 
     def guess(self, qp: QP, dual_coef: Array) -> Array:
         xp = namespace(qp, dual_coef)
-        size = xp.maximum(abs(dual_coef).sum(-1, keepdims=True), 1e-30)
+        size = xp.maximum(absolute(dual_coef).sum(-1, keepdims=True), 1e-30)
         return (dual_coef * 2 * qp.total[..., :1] / size)[..., None, :]
 
     def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Array, Scalar]:

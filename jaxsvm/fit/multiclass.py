@@ -68,12 +68,12 @@ class Split:
 
 
 class RowSets:
-    """The rows of concrete problems. Each pair of classes has its own set, and other problems share.
+    """The rows of concrete problems: a set for each pair of classes, or else one for all.
 
     Rows that have no weight in any problem are left out.
     """
 
-    def __init__(self, split: Split, y: np.ndarray, takes_part: np.ndarray) -> None:
+    def __init__(self, split: Split, y: Array, takes_part: Array) -> None:
         self.by_pair, self._order = split.strategy == "ovo", np.flatnonzero(takes_part)
         self.is_whole = not self.by_pair and len(self._order) == len(y)
         self.sizes = np.array([len(self._order)])

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ def fit_nystroem(
     *y: Vector,
     landmarks: int = 256,
     seed: int = 0,
-    **arguments: Any,
+    **arguments: object,
 ) -> Model:
     """Fit among the models whose support vectors are a few rows, drawn at random.
 

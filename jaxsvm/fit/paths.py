@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsvm.backend.threads import MOST_WORKERS
+from jaxsvm.backend.types import Array
 from jaxsvm.fit import fitting
 from jaxsvm.fit.fitting import Shortfall
 from jaxsvm.fit.formulations import Formulation
@@ -37,9 +38,9 @@ def fit_paths(
     tol: float,
     options: Options,
     evaluate: Callable[[int, int, Model, list[Shortfall]], _Value],
-    start: np.ndarray | None = None,
+    start: Array | None = None,
 ) -> list[list[Outcome[_Value]]]:
-    """Fit each training i with each formulation j, and keep only `evaluate(i, j, model, shortfalls)`.
+    """Keep only `evaluate(i, j, model, shortfalls)` of the fit of training i by formulation j.
 
     The trainings differ only in kernel and weights, and the formulations only in C. `evaluate` may
     add to the fit's shortfalls, and may be called from several threads at once. Each path

@@ -7,17 +7,19 @@ one fold and one value of C.
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
 from jaxsvm.backend import devices
 from jaxsvm.backend.arrays import pad_rows
+from jaxsvm.backend.types import Array
 from jaxsvm.fit.formulations import Fitted, Formulation, read
 from jaxsvm.fit.multiclass import RowSets, Split
 from jaxsvm.fit.training import Options, Training
 from jaxsvm.kernels import Kernel, Sigmoid
+from jaxsvm.kernels.base import as_number
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.drivers import Solver, start_at
 from jaxsvm.solver.monitor import Monitor
@@ -90,14 +92,15 @@ def solve_problems(
     tol: float,
     options: Options,
     monitor: Monitor,
-    earlier: np.ndarray | None = None,
+    earlier: Array | None = None,
 ) -> list[list[Solved]]:
     """Solve each training with each formulation, from the `earlier` coefficients if there are any.
 
     The trainings differ only in their weights, and the formulations only in C.
     """
     training, weights = trainings[0], np.array([training.weight for training in trainings])
-    row_sets, (kernel, X) = RowSets(split, training.y, weights.any(0)), training.solver_input()
+    takes_part = cast(np.ndarray, weights.any(0))
+    row_sets, (kernel, X) = RowSets(split, training.y, takes_part), training.solver_input()
     batches = plan_batches(
         formulations[0], training, split, options, len(trainings), len(formulations), row_sets
     )
@@ -127,7 +130,7 @@ def solve_problems(
         for plan, _ in batches:
             if plan.placement not in datasets:
                 datasets[plan.placement] = Dataset.placed(
-                    kernel, X, weights.any(0), plan, options.mesh, monitor
+                    kernel, X, takes_part, plan, options.mesh, monitor
                 )
         monitor.map(solve_batch, batches, threads=any(plan.threads for plan, _ in batches))
     return [[results.of(i, j) for j in range(len(formulations))] for i in range(len(trainings))]
@@ -159,29 +162,30 @@ class _Results:
     def __init__(self, folds: int, formulations: int, rows: int, split: Split) -> None:
         self._coef = np.zeros((folds, formulations, rows, split.n_columns))
         self._shape = folds, formulations, split.n_problems
-        self._seconds, self._rest = np.zeros(self._shape), {}
+        self._seconds = np.zeros(self._shape)
+        self._rest: dict[int, np.ndarray] = {}
 
     def store(
         self,
         fold: np.ndarray,
         j: int,
         index: np.ndarray,
-        places: tuple[np.ndarray, np.ndarray, np.ndarray],
+        places: tuple[np.ndarray, Array, np.ndarray],
         fitted: Fitted,
         seconds: float,
     ) -> None:
         rows, column, real = places
         self._coef[fold.repeat(real.sum(1)), j, rows[real], column[real]] = fitted.coef[real]
         self._seconds[fold, j, index] = seconds / len(fold)
-        leaves, self._structure = jax.tree.flatten(fitted._replace(coef=None))
+        leaves, self._structure = jax.tree.flatten(fitted._replace(coef=None))  # type: ignore[arg-type]
         for place, leaf in enumerate(leaves):
             if place not in self._rest:  # `setdefault`, since another thread may be here too
                 self._rest.setdefault(place, np.zeros(self._shape + leaf.shape[1:]))
             self._rest[place][fold, j, index] = leaf
 
     def of(self, fold: int, j: int) -> Solved:
-        fitted = self._structure.unflatten(
-            [self._rest[place][fold, j] for place in sorted(self._rest)]
+        fitted = jax.tree.unflatten(
+            self._structure, [self._rest[place][fold, j] for place in sorted(self._rest)]
         )
         info = fitted.info
         stopped = (info.code == Status.TIME_LIMIT.value) | (info.code == Status.INTERRUPTED.value)
@@ -198,10 +202,10 @@ class _Results:
 def _follow(
     formulations: Sequence[Formulation],
     solver: Solver,
-    problem: tuple[np.ndarray, np.ndarray],
+    problem: tuple[Array, Array],
     tol: float,
     max_steps: float,
-    guess: np.ndarray | None,
+    guess: Array | None,
 ) -> Iterator[tuple[int, Fitted, float]]:
     """Solve a batch for each formulation, by rising C, and time each. Each starts from the last."""
     Cs, last = [getattr(formulation, "C", 0) for formulation in formulations], None
@@ -224,7 +228,7 @@ def _follow(
 
 def is_indefinite(kernel: Kernel) -> bool:
     """Whether the kernel is known to allow local optima, so that a fit depends on its start."""
-    negative = any(np.any(value < 0) for _, value in kernel.parameters())
+    negative = any(np.any(as_number(value) < 0) for _, value in kernel.parameters())
     return (
         negative or isinstance(kernel, Sigmoid) or any(map(is_indefinite, kernel.parts().values()))
     )

@@ -48,7 +48,7 @@ class _Problems(NamedTuple):
         return self.groups.total(self.share * values)
 
 
-def has_small_class(y: np.ndarray, weight: np.ndarray) -> bool:
+def has_small_class(y: Array, weight: Array) -> bool:
     """Whether any sigmoid may be shrunk, so that `fit_sigmoids` needs the training scores."""
     return bool(np.bincount(y, weight > 0).min() < _ENOUGH_ROWS)
 
@@ -106,7 +106,7 @@ def _platt(scores: Array, problems: _Problems) -> Array:
     centre = problems.mean(scores)
     centred = scores - groups.spread(centre)
     factor = _inverse_deviation(problems.mean(centred**2), centre**2)
-    # A slope below 0 would reverse the model on the strength of noise: the prior serves then.
+    # A slope below 0 would reverse the model by chance: the prior serves then.
     factor = xp.where(problems.mean(centred * problems.target) > 0, factor, 0)
     regression = Regression(centred * groups.spread(factor), problems.target, problems.share)
     slope, intercept = fit_lines(regression, groups)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jaxsvm.backend.failures import stand_in
 from jaxsvm.backend.placement import check_mesh
 from jaxsvm.backend.processes import SharedRows, joined, map_rows
 from jaxsvm.backend.pytree import GAMMA_RULES
-from jaxsvm.backend.types import Scalar
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.checks import as_kernel, check_parameters
 from jaxsvm.kernels.precomputed import Lookup
@@ -25,6 +25,9 @@ from jaxsvm.solver.plan import Plan, Settings, Shape
 from jaxsvm.validation import (
     DENSE_ENTRIES,
     Checks,
+    Matrix,
+    Table,
+    Vector,
     as_rows,
     as_vector,
     feature_names,
@@ -91,7 +94,7 @@ class Options:
             self.plan or _ANY_PLAN,
         )
 
-    def max_steps(self, rows: int) -> Scalar:
+    def max_steps(self, rows: int) -> float:
         return max(1e7, 100.0 * rows) if self.max_iter is None else 1.0 * self.max_iter
 
 
@@ -103,11 +106,11 @@ class Training:
     """
 
     kernel: Kernel
-    X: Any
-    y: Any
-    weight: Any
+    X: Matrix
+    y: Array
+    weight: Array
     labels: Labels | None
-    traced_labels: Any
+    traced_labels: Array | None
     feature_names: tuple[str, ...] | None
     checks: Checks
 
@@ -134,19 +137,19 @@ class Training:
             return Lookup(matrix), np.arange(float(self.n_rows))[:, None]
         return self.kernel, sparse.SparseRows.from_scipy(self.X) if is_scipy(self.X) else self.X
 
-    def replace(self, **changes: Any) -> "Training":
-        return dataclasses.replace(self, **changes)
+    def replace(self, **changes: object) -> "Training":
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
 def prepare(
     task: str,
     kernel: Kernel,
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    class_weight: Any = None,
+    X: Table,
+    y: Vector,
+    sample_weight: Vector | None,
+    class_weight: object = None,
     n_classes: int | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> Training:
     """Check the data, encode the labels, and work out gamma if it is "scale" or "auto".
 
@@ -187,7 +190,9 @@ def prepare(
     return Training(kernel, X, y, weight, labels, traced_labels, names, checks)
 
 
-def _with_other_processes(X: Any, y: Any, weight: Any, checks: Checks) -> tuple[Any, Any, Any]:
+def _with_other_processes(
+    X: Matrix, y: Vector | None, weight: Vector | None, checks: Checks
+) -> tuple[SharedRows, np.ndarray | None, np.ndarray]:
     """Every process gets all labels and weights, and keeps only its own rows of X."""
     if not isinstance(X, np.ndarray) or len(X) == 0:
         raise ValueError("With a mesh of several processes, each needs some dense, concrete rows.")
@@ -208,7 +213,7 @@ def _plain_numbers(kernel: Kernel) -> Kernel:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:
+def _resolve_gamma(kernel: Kernel, X: Matrix, weight: Array, squares: Array | None) -> Kernel:
     rule = getattr(kernel, "gamma", None)
     if not isinstance(rule, str):
         return kernel
@@ -224,7 +229,7 @@ def _resolve_gamma(kernel: Kernel, X: Any, weight: Any, squares: Any) -> Kernel:
     return kernel.replace(gamma=1 / spread[()])
 
 
-def _variance(X: Any, weight: Any, squares: Any) -> Any:
+def _variance(X: Matrix, weight: Array, squares: Array | None) -> Array:
     """The variance of all entries, in which a row of weight k counts k times."""
     share, width = weight / weight.sum() / X.shape[1], X.shape[1]
     if isinstance(X, sparse.SparseRows):
@@ -240,7 +245,7 @@ def _variance(X: Any, weight: Any, squares: Any) -> Any:
     # Equal entries must give exactly 0, whatever the rows of no weight hold.
     xp = namespace(X, weight)
 
-    def moments(X: Any) -> Any:
+    def moments(X: Array) -> Array:
         spread = X.astype(float) - X[:, :1]
         return xp.stack([X[:, 0], spread.mean(1), spread.var(1)], axis=1)
 
@@ -249,7 +254,7 @@ def _variance(X: Any, weight: Any, squares: Any) -> Any:
     return width * (share * (within + (means - width * (share * means).sum()) ** 2)).sum()
 
 
-def _check_gram(K: Any) -> None:
+def _check_gram(K: Matrix) -> None:
     if K.shape[0] != K.shape[1]:
         raise ValueError(
             f"A precomputed matrix must be a square matrix, but X has shape {K.shape}."
@@ -271,8 +276,8 @@ def _check_gram(K: Any) -> None:
 
 
 def _weigh_classes(
-    y: Any, labels: Labels | None, weight: Any, class_weight: Any, checks: Checks
-) -> Any:
+    y: Array, labels: Labels | None, weight: Array, class_weight: object, checks: Checks
+) -> Array:
     xp = namespace(y, weight, class_weight)
     classes = (-1, 1) if labels is None else labels.values
     if isinstance(class_weight, dict):

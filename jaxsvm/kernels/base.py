@@ -60,7 +60,7 @@ class Kernel(PyTree):
         return function(self.replace(**parts) if parts else self)
 
     def __repr__(self) -> str:
-        fields = (field.name for field in dataclasses.fields(self) if field.repr)  # type: ignore[arg-type]
+        fields = (field.name for field in dataclasses.fields(self) if field.repr)
         shown = ", ".join(f"{name}={_shown(getattr(self, name))}" for name in fields)
         return f"{type(self).__name__}({shown})"
 
@@ -128,7 +128,7 @@ def built_in(kind: type[_Kernel]) -> type[_Kernel]:
 
 def own_parameters(kernel: Kernel) -> list[tuple[str, Parameter]]:
     """The names and values of a kernel's built-in parameters, without those of its parts."""
-    fields = dataclasses.fields(kernel)  # type: ignore[arg-type]
+    fields = dataclasses.fields(kernel)
     return [(f.name, getattr(kernel, f.name)) for f in fields if f.metadata.get("check")]
 
 

@@ -6,7 +6,7 @@ disagrees with its `__call__`.
 
 import functools
 import math
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,11 @@ from jaxsvm.backend.linalg import submatrix
 from jaxsvm.backend.precision import through_float64
 from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.kernels import distances
-from jaxsvm.kernels.base import Kernel, Product, Scaled, Sum, built_in_type
+from jaxsvm.kernels.base import Kernel, Product, Scaled, Sum, as_number, built_in_type
 from jaxsvm.kernels.distances import Factors, Method, Tolerance
 from jaxsvm.kernels.inner_product import Linear, Polynomial, Sigmoid
 from jaxsvm.kernels.precomputed import Lookup, Precomputed
-from jaxsvm.kernels.radial import DISTANCE_KERNELS, RBF
+from jaxsvm.kernels.radial import DISTANCE_KERNELS, RBF, DistanceKernel
 from jaxsvm.kernels.split_rows import AnyRows, SplitRows, rounded, split, summands
 from jaxsvm.sparse import Rows
 
@@ -40,13 +40,17 @@ def features(
     """Prepare rows for `block`. Both sides share an `origin`, a point near the data."""
     kind = built_in_type(kernel)
     if tolerance is Method.FLOAT32 or tolerance is Method.PRODUCTS:
+        assert isinstance(kernel, DistanceKernel)
         dtype = np.float32 if tolerance is Method.FLOAT32 else float
-        return distances.factors(X, origin, kernel.gamma, dtype)
+        return distances.factors(cast(Rows, X), origin, as_number(kernel.gamma), dtype)
     if kind in DISTANCE_KERNELS:
-        return distances.points(X, origin, kernel.gamma, lipschitz(kernel))
+        assert isinstance(kernel, DistanceKernel)
+        return distances.points(X, origin, as_number(kernel.gamma), lipschitz(kernel))
     if kind in (Sum, Product):
+        assert isinstance(kernel, (Sum, Product))
         return features(kernel.left, X, origin), features(kernel.right, X, origin)
     if kind is Scaled:
+        assert isinstance(kernel, Scaled)
         return features(kernel.kernel, X, origin)
     return X if kind is None else rounded(X)
 
@@ -58,33 +62,39 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
     """
     kind = built_in_type(kernel)
     if type(left) is Factors:
-        negative = distances.negative_distances(left, right, kernel.gamma)
+        assert isinstance(kernel, DistanceKernel)
+        negative = distances.negative_distances(left, right, as_number(kernel.gamma))
         if kind is RBF:
             return fast_exp(negative)
         return kernel.profile(namespace(negative).maximum(-negative, 0))
     if kind in DISTANCE_KERNELS:
+        assert isinstance(kernel, DistanceKernel)
         slope = lipschitz(kernel)
         return kernel.profile(
-            distances.squared_distances(left, right, kernel.gamma, slope, tolerance)
+            distances.squared_distances(left, right, as_number(kernel.gamma), slope, tolerance)
         )
     if kind is Linear:
         return sparse.inner(left, right)
     if kind in (Polynomial, Sigmoid):
-        inner = sparse.weighted_inner(left, right, kernel.gamma)
+        assert isinstance(kernel, (Polynomial, Sigmoid))
+        inner = sparse.weighted_inner(left, right, as_number(kernel.gamma))
         inner += namespace(inner, kernel.coef0).asarray(kernel.coef0, inner.dtype)
         return kernel.profile(inner)
     if kind in (Sum, Product):
+        assert isinstance(kernel, (Sum, Product))
         # In a product, each part's error is multiplied by the other part, whose size is unknown.
         share = _divided(tolerance, 2 if kind is Sum else math.inf)
         first = block(kernel.left, left[0], right[0], share)
         second = block(kernel.right, left[1], right[1], share)
         return first + second if kind is Sum else first * second
     if kind is Scaled:
-        values = block(kernel.kernel, left, right, _divided(tolerance, kernel.scale))
+        assert isinstance(kernel, Scaled)
+        values = block(kernel.kernel, left, right, _divided(tolerance, as_number(kernel.scale)))
         return namespace(values, kernel.scale).asarray(kernel.scale, values.dtype) * values
     if kind is Precomputed:
         return left[:, right[:, 0].astype(np.int32)]
     if kind is Lookup:
+        assert isinstance(kernel, Lookup)
         rows, columns = left[..., 0].astype(np.int32), right[..., 0].astype(np.int32)
         return submatrix(kernel.matrix, rows, columns).astype(left.dtype)
     return _pair_by_pair(kernel, left, right)
@@ -130,12 +140,12 @@ def _at_split_points(kernel: Kernel, x: AnyRows, z: AnyRows) -> Array:
 
 
 def lipschitz(kernel: Kernel) -> float:
-    """The largest slope against r² of a built-in distance kernel. For any other it is infinite."""
+    """The Lipschitz constant in r² of a built-in distance kernel, and otherwise infinity."""
     return getattr(built_in_type(kernel), "lipschitz", math.inf)
 
 
 def has_product_form(kernel: Kernel) -> bool:
-    """Whether the kernel's rounding error is understood well enough for float32 or bare products."""
+    """Whether the kernel has the error bound that float32 and bare products need."""
     return lipschitz(kernel) < math.inf
 
 

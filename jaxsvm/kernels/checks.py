@@ -5,7 +5,7 @@ import numbers
 import numpy as np
 
 from jaxsvm.backend.engine import is_traced, namespace
-from jaxsvm.kernels.base import Kernel, built_in_type, own_parameters, require_number
+from jaxsvm.kernels.base import Kernel, as_number, built_in_type, own_parameters, require_number
 from jaxsvm.kernels.precomputed import Precomputed
 from jaxsvm.validation import Checks
 
@@ -34,7 +34,7 @@ def check_parameters(kernel: Kernel, n_features: int | None, checks: Checks) -> 
         if np.shape(value) not in ((), (width,) if name == "gamma" else ()):
             each = f", or one for each of the {width} features" * (name == "gamma")
             raise ValueError(f"{name} must be one number{each}, not shape {np.shape(value)}.")
-        value = value if is_traced(value) else np.asarray(value, float)
+        value = as_number(value) if is_traced(value) else np.asarray(value, float)
         checks.require(namespace(value).isfinite(value), name, "must be finite", value)
         if name != "coef0":
             checks.require(value >= 0, name, "must not be negative", value)

@@ -7,7 +7,7 @@ computed from the differences x - z instead. `_unsafe_below` is the error bound 
 
 import enum
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -15,12 +15,12 @@ from jax.typing import DTypeLike
 
 from jaxsvm import sparse
 from jaxsvm.backend import engine
-from jaxsvm.backend.arrays import bits_of, marked_first, slice_at, take
+from jaxsvm.backend.arrays import absolute, bits_of, marked_first, slice_at, take
 from jaxsvm.backend.engine import any_in_batch, cond, namespace, stop_gradient
 from jaxsvm.backend.linalg import squared_lengths
 from jaxsvm.backend.sparse_rows import is_sparse
 from jaxsvm.backend.tiling import cheap_differences
-from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.backend.types import Array, Condition, Scalar
 from jaxsvm.kernels.split_rows import AnyRows, rounded, summands
 from jaxsvm.sparse import Rows, SparseRows
 
@@ -78,10 +78,9 @@ def factors(X: Rows, origin: Array | None, gamma: Scalar, dtype: DTypeLike) -> F
     if origin is None:
         plain, norms = _points_of(X.astype(dtype), gamma)[:2]
         return Factors(norms, plain=plain)
-    scaled = _less_origin(X, origin.astype(float, copy=False))
-    scaled = sparse.scale_columns(
-        scaled, (2.0 * (gamma if type(gamma) is float else xp.asarray(gamma, float))) ** 0.5
-    ).astype(dtype, copy=False)
+    root = xp.sqrt(2 * xp.asarray(gamma, float))
+    scaled = sparse.scale_columns(_less_origin(cast(Array, X), origin.astype(float)), root)
+    scaled = scaled.astype(dtype, copy=False)
     norms = squared_lengths(scaled)[..., None] / 2
     return Factors(norms[..., 0], xp.concatenate([scaled, -norms, xp.ones(norms.shape, dtype)], -1))
 
@@ -90,6 +89,7 @@ def negative_distances(left: Factors, right: Factors, gamma: Scalar) -> Array:
     """-r² by the product form. It can be a little above 0."""
     X, Z = left.extended, right.extended
     if X is None or Z is None:
+        assert left.plain is not None and right.plain is not None
         return -_by_products(
             Points(left.plain, left.norms), Points(right.plain, right.norms), gamma
         )
@@ -113,11 +113,11 @@ def points(X: AnyRows, origin: Array | None, gamma: Scalar, lipschitz: float) ->
     xp, centred = namespace(X, origin, gamma), rounded(X)
     if not is_sparse(centred):
         X = jax.tree.map(lambda part: xp.where(xp.isinf(part), np.nan, part), X)  # not just far
-        first, *rest = summands(X)
+        first, *rest = cast(list[Array], summands(X))
         centred = sum(rest, _less_origin(first, origin))
         # Squares must not overflow. Clipping only brings rows closer, so it hides no near pair.
         limit = float(np.finfo(centred.dtype).max) ** 0.4
-        centred = xp.where(abs(centred) > limit, xp.sign(centred) * limit, centred)
+        centred = xp.where(absolute(centred) > limit, xp.sign(centred) * limit, centred)
     hashes = _hashes(X) if lipschitz == math.inf else None
     return _points_of(centred, gamma)._replace(rows=X, hashes=hashes)
 
@@ -125,7 +125,7 @@ def points(X: AnyRows, origin: Array | None, gamma: Scalar, lipschitz: float) ->
 def squared_distances(
     left: Points, right: Points, gamma: Scalar, lipschitz: float, tolerance: Tolerance
 ) -> Array:
-    """r², near enough that a kernel with this largest slope against r² is within `tolerance`."""
+    """r², so exact that a kernel with this Lipschitz constant in r² is within `tolerance`."""
     xp = namespace(left, right, gamma)
     gamma = xp.asarray(gamma, left.norms.dtype)
     assert left.rows is not None and right.rows is not None
@@ -179,7 +179,7 @@ def _by_products(left: Points, right: Points, gamma: Scalar) -> Array:
         left.norms[..., None],
         right.norms[..., None],
     )
-    if is_sparse(X) or is_sparse(Z) or X.shape[-1] > _FEW_COLUMNS:
+    if isinstance(X, SparseRows) or isinstance(Z, SparseRows) or X.shape[-1] > _FEW_COLUMNS:
         return x_norms + z_norms.mT - sparse.weighted_inner(X, Z, 2 * gamma)
     # Two more columns make the product add the norms, which saves passes over the block.
     X = xp.concatenate([X, x_norms, xp.ones_like(x_norms)], -1)
@@ -190,7 +190,7 @@ def _by_products(left: Points, right: Points, gamma: Scalar) -> Array:
 def product_error(rows: Factors, lipschitz: float) -> float:
     """The least tolerance that the product form meets in float64, between these rows and any."""
     magnification = np.asarray(rows.norms, float) * lipschitz
-    terms = sparse.row_lengths(rows.plain if rows.extended is None else rows.extended)
+    terms = sparse.row_lengths(cast(Rows, rows.plain) if rows.extended is None else rows.extended)
     errors = magnification * _unit_error(np.asarray(terms), float)
     return float(np.where(magnification <= _LEAST_MAGNIFICATION, 0, errors).max(initial=0))
 
@@ -200,7 +200,7 @@ def _unit_error(terms: Scalar, dtype: type | np.dtype) -> Array:
 
     A sum of n products is within n roundings of their size (Higham 2002, section 3.1).
     """
-    return 2 * (terms + 2) * float(np.finfo(dtype).eps)  # type: ignore[operator, return-value]
+    return 2 * (terms + 2) * float(np.finfo(dtype).eps)  # type: ignore[return-value]
 
 
 def _unsafe_below(rows: Points, lipschitz: float, tolerance: Scalar) -> Array:
@@ -319,7 +319,7 @@ def _by_large_columns(
     assert isinstance(X, SparseRows) and x_rows is not None and z_rows is not None
     xp, size = namespace(left, right, factor), min(_UNROLLED, X.width)
 
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def attempt(carry: tuple[Array, Array, Condition]) -> tuple[Array, Array, Condition]:
         large = carry[0]
         rest = xp.where(large, 0, 1 if weights is None else weights).astype(X.dtype)
         order, count = marked_first(large)

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +64,8 @@ def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | No
     entries, features = X.shape[0] * Z.shape[0], mean_row_length(X)
     X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
     if traced:
-        kernel, X, Z = to_ambient((kernel, *(blocks.for_transform(kernel, A) for A in (X, Z))))
+        X, Z = (blocks.for_transform(kernel, A) for A in (X, Z))
+        kernel, X, Z = to_ambient((kernel, X, Z))
         return compiled.trace(_traced_gram, kernel, X, Z, checks.valid)
     products = entries * (features + devices.PRODUCTS_PER_ENTRY)
     if choose_engine(kernel, compile, entries >= _REPAYS_FROM, products) == "numpy":
@@ -106,7 +108,7 @@ def gram_by_numpy(
     """The matrix of concrete rows with Z or with themselves. Each tile passes through `check`."""
 
     def block(left: Features, right: Features) -> np.ndarray:
-        return check(blocks.block(kernel, left, right, tolerance))
+        return check(cast(np.ndarray, blocks.block(kernel, left, right, tolerance)))
 
     kernel, other = jax.tree.map(np.asarray, kernel), X if Z is None else Z
     origin = origin_of(other, X)

@@ -1,7 +1,6 @@
 """Float64 rows as two float32 parts, for transforms that run with `jax_enable_x64` off."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -9,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxsvm.backend.arrays import ambient_float
 from jaxsvm.backend.engine import is_traced
 from jaxsvm.backend.pytree import PyTree
+from jaxsvm.backend.types import Array
 from jaxsvm.sparse import Rows, SparseRows
 
 # Ordinary rows stay whole, which is quicker. A wrong guess the other way costs only time.
@@ -72,7 +72,7 @@ def _may_lose_differences(values: np.ndarray) -> bool:
     return bool(((spread > 0) & (spread < 1e-5 * abs(sample[_CLOSE_VALUES:]))).any())
 
 
-def _with_values(X: Rows, values: Any) -> Rows:
+def _with_values(X: Rows, values: Array) -> Rows:
     return dataclasses.replace(X, values=values) if isinstance(X, SparseRows) else values
 
 

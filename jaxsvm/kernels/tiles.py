@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxsvm.backend import tiling
+from jaxsvm.backend.arrays import absolute
 from jaxsvm.backend.engine import namespace, stop_gradient
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.sparse_rows import is_sparse
@@ -23,7 +24,7 @@ ENTRY_ERROR, _SUM_ERROR = 1e-10, 1e-7
 _FLOAT32_ENTRY_ERROR, _FLOAT32_SUM_ERROR = 8e-6, 3e-4
 
 
-def origin_of(Z: AnyRows, *others: object) -> Array | None:
+def origin_of(Z: AnyRows, *others: AnyRows) -> Array | None:
     """A point near Z's rows that outliers do not move. Sparse rows cannot shift."""
     if any(is_sparse(rounded(rows)) for rows in (Z, *others)) or len(Z) == 0:
         return None
@@ -37,7 +38,7 @@ def tolerance_for(coef: Array) -> Scalar:
     if coef.dtype == np.float32:
         size = xp.sqrt((coef * coef).sum(0).max())
         return xp.minimum(_FLOAT32_SUM_ERROR / size, _FLOAT32_ENTRY_ERROR)
-    return _SUM_ERROR / xp.maximum(abs(coef).sum(0).max(), _SUM_ERROR / ENTRY_ERROR)
+    return _SUM_ERROR / xp.maximum(absolute(coef).sum(0).max(), _SUM_ERROR / ENTRY_ERROR)
 
 
 def unless_small(

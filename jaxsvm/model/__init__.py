@@ -60,11 +60,11 @@ class Model(PyTree):
     traced_labels: Array | None = None  # the two labels, if the fit could not see their values
     # What a float32 transform has rounded off the support vectors.
     support_remainders: Array | None = None
-    task: str = static("svc")
-    labels: Labels | None = static(None)
-    n_training_rows: int | None = static(None)  # precomputed kernels only
-    feature_names: tuple[str, ...] | None = static(None)
-    layout: Any = static(None)  # the training file's `Layout`, which is defined in a later layer
+    task: str = static(default="svc")
+    labels: Labels | None = static(default=None)
+    n_training_rows: int | None = static(default=None)  # precomputed kernels only
+    feature_names: tuple[str, ...] | None = static(default=None)
+    layout: Any = static(default=None)  # the training file's `Layout`, from a later layer
 
     @classmethod
     def from_dual(

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxsvm.backend import compiled, devices
-from jaxsvm.backend.arrays import bucket, pad_rows, pad_zeros, take
+from jaxsvm.backend.arrays import absolute, bucket, pad_rows, pad_zeros, take
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.placement import check_mesh
 from jaxsvm.backend.threads import map_in_threads
@@ -79,9 +79,10 @@ class Scorer:
         return cls(model, choose_engine(model.kernel, compile, repays, products, has_mesh), mesh)
 
     @np.errstate(all="ignore")
-    def scores(self, X: Matrix, finish: voting.Finish | None = None) -> np.ndarray:
+    def scores(self, X: Matrix, finish: voting.Finish | None = None) -> Array:
         """The binary scores of X, passed through `finish` if it is given."""
         model = self.model
+        values: Array
         if len(model.dual_coef) == 0 or X.shape[0] == 0:
             values = np.zeros((X.shape[0], *np.shape(model.intercept))) + model.intercept
         elif is_linear(model.kernel):
@@ -125,7 +126,8 @@ class Scorer:
                 return self._prepared(raw.replace(tolerance=Method.FLOAT32), order)
             if blocks.has_product_form(model.kernel):
                 bare = self._prepared(raw.replace(tolerance=Method.PRODUCTS), None)
-                if product_error(bare.features, blocks.lipschitz(model.kernel)) <= raw.tolerance:
+                error = product_error(bare.features, blocks.lipschitz(model.kernel))
+                if error <= cast(float, raw.tolerance):
                     return bare
             return self._prepared(raw, None)
 
@@ -145,6 +147,7 @@ class Scorer:
             size = bucket(count) if origin is not None and count * Z.shape[1] > 1 << 15 else size
             Z, coef = pad_rows(Z, size), pad_zeros(coef.T, size).T
             if source is not None:
+                assert tile_class is not None
                 tile_class = pad_zeros(tile_class, size * len(tile_class) // count)
         origin = None if origin is None else origin.astype(float)
         return Expansion(
@@ -168,8 +171,8 @@ class Scorer:
             raise ValueError("A mesh needs dense rows: sparse ones cannot be sharded.")
         total, width = X.shape[0], 0 if sparse else X.shape[1]
         if self.engine == "numpy" and not is_scipy(X):
-            return function(shared, X, **static)
-        source = SparseRows.from_scipy(X) if sparse else X
+            return cast(np.ndarray, function(shared, X, **static))
+        source: Matrix = SparseRows.from_scipy(X) if sparse else X
 
         def rows(start: int, size: int) -> Rows:
             part = source[start : start + size]
@@ -192,7 +195,9 @@ class Scorer:
         def one_batch(start: int) -> np.ndarray:
             batch = pad_rows(rows(start, size), size)
             return np.asarray(
-                compiled.run(function, shared, batch, mesh=mesh, sharded=sharded, **static)
+                compiled.run(
+                    function, shared, batch, donate=(), mesh=mesh, sharded=sharded, **static
+                )
             )
 
         starts = range(0, total, size)
@@ -205,7 +210,7 @@ class Scorer:
 def finished(
     finish: voting.Finish, scores: Array, calibration: Array | None, multiclass: str | None
 ) -> Array:
-    """Concrete scores stay in NumPy: XLA's batched solves can deadlock when two threads run them."""
+    """Concrete scores stay in NumPy, since XLA's batched solves can deadlock in two threads."""
     if scores.size < 2 * _CACHED_SCORES or is_traced(scores, calibration):
         return finish(scores, calibration, multiclass)
     parts = np.array_split(scores, min(len(scores), scores.size // _CACHED_SCORES))
@@ -224,12 +229,12 @@ def _error_size(model: Model) -> float:
 
     Errors add up at random, except those of vectors that coincide, and of a class's own tiles.
     """
-    size = abs(model.dual_coef)
+    size = absolute(model.dual_coef)
     if model.multiclass == "ovo":
         total = 2 * max(np.bincount(model.support_class.astype(int), c).max() for c in size.T)
     else:
         total = np.sqrt(2 * (size * size).sum(0).max()) + size.sum(0).max() / 4
-    return total + abs(model.intercept).max()
+    return total + absolute(model.intercept).max()
 
 
 def _with_features(raw: Expansion, order: Array | None) -> Expansion:

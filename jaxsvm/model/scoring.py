@@ -6,6 +6,7 @@ transform they work in the ambient precision, and are differentiable in the rows
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +29,7 @@ from jaxsvm.labels import survives, traced_array, unused_integer
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, by_problem, in_numpy, normals, voting
 from jaxsvm.model.concrete import Scorer, on_host
 from jaxsvm.model.expansion import Expansion, layout
-from jaxsvm.validation import Checks, Matrix, Table, as_rows, column_names, is_scipy
+from jaxsvm.validation import Checks, Matrix, Table, Vector, as_rows, column_names, is_scipy
 
 _BATCH_SCORES = 1 << 22  # held at a time: many classes have far more pairs than results
 
@@ -108,7 +109,7 @@ def predict(
     if _checked(model).task in REGRESSORS:
         return decision_function(model, X, mesh=mesh, compile=compile)
     index = _apply(model, X, mesh, compile, _class_index)
-    classes = model.classes if model.task in CLASSIFIERS else np.array([-1, 1])
+    classes: Vector = model.classes if model.task in CLASSIFIERS else np.array([-1, 1])
     if not is_traced(index):
         return np.asarray(classes)[index]
     labels = traced_array(classes)[index]
@@ -211,11 +212,11 @@ def _apply(
     return result[0] if single else result
 
 
-def in_parts(model: Model, X: Matrix, function: Callable[[Matrix], np.ndarray]) -> np.ndarray:
+def in_parts(model: Model, X: Matrix, function: Callable[[Matrix], Array]) -> np.ndarray:
     """`function(X)`, on few enough concrete rows at a time to hold all their binary scores."""
     rows, most = X.shape[0], rows_at_a_time(model)
     if rows <= most:
-        return function(X)
+        return cast(np.ndarray, function(X))
     height = -(-rows // -(-rows // most))  # equal parts share compiled code
     first = function(X[:height])
     result = np.empty((rows, *first.shape[1:]), first.dtype)
@@ -268,7 +269,7 @@ def _traced_scores(model: Model, X: AnyRows) -> Array:
         weights = normals(model)
         if weights.ndim == 2 and isinstance(X, sparse.SparseRows):
             return lax.map(functools.partial(sparse.matvec, X), weights).T + model.intercept[None]
-        return sparse.matvec(X, weights.T) + model.intercept[None]
+        return sparse.matvec(cast(sparse.Rows, X), weights.T) + model.intercept[None]
     source, coef, tile_class = layout(model)
     Z = model.support_vectors if source is None else take(model.support_vectors, source)
     origin = None if isinstance(model.kernel, Precomputed) else origin_of(Z, X)

@@ -7,11 +7,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jaxsvm.backend.arrays import absolute
 from jaxsvm.backend.engine import namespace
-from jaxsvm.backend.types import Array
+from jaxsvm.backend.types import Array, Tree
 
-# From binary scores, a calibration and a multiclass strategy to a result for each class.
-Finish: TypeAlias = Callable[[Array, Array | None, str | None], Array]
+# From binary scores, a calibration or None, and a multiclass strategy to a result for each class.
+Finish: TypeAlias = Callable[[Array, Tree, str | None], Array]
 
 _LEAST_PROBABILITY = 1e-7  # of one side of a pair, as in LIBSVM: it keeps the coupling regular
 _SURE = 30.0  # a logit beyond that probability, whose exp cannot overflow
@@ -61,7 +62,7 @@ def certain_winner(scores: Array, error: Array, multiclass: str | None) -> Array
     """The index of each row's class, or -1 if an error of this size in a score could change it."""
     xp = namespace(scores)
     if multiclass is None:
-        return xp.where(abs(scores) > error, scores > 0, -1)
+        return xp.where(absolute(scores) > error, scores > 0, -1)
     if multiclass == "ovo":
         pairwise, error = _by_class(scores), error[:, None, None]
         least, most = (pairwise > error).sum(2), (~(pairwise < -error)).sum(2)

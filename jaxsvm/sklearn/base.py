@@ -197,4 +197,4 @@ def _checked_weights(sample_weight: Vector | None, rows: int) -> np.ndarray | No
         raise ValueError(
             "sample_weight: Invalid input - all samples have zero or negative weights."
         )
-    return Checks().weights(sample_weight, rows)
+    return cast(np.ndarray, Checks().weights(sample_weight, rows))

@@ -94,6 +94,6 @@ def with_parameter(value: Tree, name: str, new: Tree, depth: int = 1) -> Tree:
 
 def _contents(value: Tree) -> dict[str, Tree]:
     if isinstance(value, Kernel):
-        fields = dataclasses.fields(value)  # type: ignore[arg-type]
+        fields = dataclasses.fields(value)
         return {field.name: getattr(value, field.name) for field in fields if field.repr}
     return value if isinstance(value, dict) else {}  # a dict is the params of a Custom kernel

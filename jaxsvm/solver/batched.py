@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend.arrays import diagonal_of, marked_indices, row_sums, set_entries, take_entries
+from jaxsvm.backend.arrays import (
+    absolute,
+    diagonal_of,
+    marked_indices,
+    row_sums,
+    set_entries,
+    take_entries,
+)
 from jaxsvm.backend.engine import cond, namespace, update_members
 from jaxsvm.backend.tiling import map_batch
 from jaxsvm.backend.types import Array, Scalar
@@ -46,7 +53,7 @@ class Data(NamedTuple):
 
     working: Geometry
     exact: Geometry
-    index: Array
+    index: Array  # type: ignore[assignment]
     matrices: Array | None
 
 
@@ -117,7 +124,7 @@ def init(problem: Problem, start: Start) -> State:
     scores = cond(coef.any(), first_scores, lambda: no_scores)
     point = _point(qp, coef, scores)
     kept = xp.full((len(coef), problem.plan.working_set // 4), flat(coef).shape[-1], np.int32)
-    moves = no_scores + abs(coef).sum((-2, -1))[:, None]
+    moves = no_scores + absolute(coef).sum((-2, -1))[:, None]
     rests = _is_within(1, goal, point) | ~(goal.max_steps > 0)
     return State(point, kept, zero, moves, zero, zero, rests, zero > 0)
 
@@ -150,7 +157,7 @@ def _whole_round(problem: Problem, state: State, K: Array) -> State:
     new, steps = smo.improve(
         with_sides(K, coef), qp, coef, excess, unit, tol, _LEAST_SHRINK, allowed
     )
-    curvature = xp.repeat(abs(diagonal_of(K)).max(-1), len(coef) // len(K))
+    curvature = xp.repeat(absolute(diagonal_of(K)).max(-1), len(coef) // len(K))
     return _after_round(
         problem, state, (qp, goal), new, scores_from(K, net(new - coef)), steps, curvature
     )
@@ -180,7 +187,7 @@ def _round(problem: Problem, state: State, own: _Own) -> State:
     added = _product(geometry, index, take_entries(index, rows), change)
     coef, curvature = (
         with_values(point.coef, found.chosen, flat(found.new)),
-        abs(found.curvature).max(-1),
+        absolute(found.curvature).max(-1),
     )
     after = _after_round(problem, state, (qp, goal), coef, added, found.steps, curvature)
     return after._replace(kept=found.kept.astype(np.int32))
@@ -196,7 +203,11 @@ def _after_round(
     curvature: Array,
 ) -> State:
     """The state at new coefficients, whose scores have gained `added`."""
-    (qp, goal), moves, steps = own, abs(coef - state.point.coef).sum((-2, -1)), state.steps + steps
+    (qp, goal), moves, steps = (
+        own,
+        absolute(coef - state.point.coef).sum((-2, -1)),
+        state.steps + steps,
+    )
     point = _point(qp, coef, state.point.scores + added)
     return state._replace(
         point=point,
@@ -234,7 +245,7 @@ def _error_bound(problem: Problem, state: State, own: _Own) -> Array:
     (qp, goal, index), geometry = own, problem.data.working
     curvature, size = (
         _curvature(problem, state)[:, None],
-        abs(state.point.coef).sum((-2, -1))[:, None],
+        absolute(state.point.coef).sum((-2, -1))[:, None],
     )
     # Each entry is a sum over the features, and each change of a score a sum over the columns.
     terms = index.shape[-1] + 8 * (geometry.X.shape[1] + 2) * take_entries(

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import threading
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from jax.sharding import Mesh
@@ -57,7 +57,7 @@ class Dataset:
         cls,
         kernel: Kernel,
         X: Rows | SharedRows,
-        takes_part: np.ndarray,
+        takes_part: Array,
         plan: Plan,
         mesh: Mesh | None,
         monitor: Monitor,
@@ -67,6 +67,7 @@ class Dataset:
         if plan.sharded:
             if isinstance(kernel, Lookup):
                 raise ValueError("A mesh needs rows: a precomputed Gram matrix cannot be sharded.")
+            assert mesh is not None
             return cls(to_numpy(kernel), X, takes_part, OnMesh.of(mesh, X), monitor)
         X = X[np.arange(len(X))] if isinstance(X, SharedRows) else X
         if plan.shares_gram:
@@ -90,7 +91,7 @@ class Dataset:
         part.place, part.index = self.whole.place.subset(rows, plan.padded_rows)
         return part
 
-    def for_fallback(self, member: int, members: int, plan: Plan) -> "Dataset":
+    def for_fallback(self, member: int | np.integer, members: int, plan: Plan) -> "Dataset":
         """The rows of one member of a batch, placed for the plan's fallback."""
         assert plan.fallback is not None and self.monitor is not None
         whole = self.whole
@@ -120,11 +121,11 @@ class Dataset:
 
     @functools.cached_property
     def _placed_rows(self) -> Rows:
-        return self.place.rows(self.X)
+        return self.place.rows(cast(Rows, self.X))
 
     @functools.cached_property
     def _origin(self) -> Array | None:
-        origin = origin_of(self.X)
+        origin = origin_of(cast(Rows, self.X))
         return None if origin is None else origin.astype(float)
 
     def own_rows(self) -> tuple[Rows, Array]:

@@ -2,13 +2,14 @@
 
 import functools
 import math
+from typing import cast
 
 import numpy as np
 from jax import lax
 
 from jaxsvm.backend.engine import add_axis, cond, map_members, member, namespace, with_members
 from jaxsvm.backend.placement import OnMesh
-from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.solver import batched, decomposition, lagrangian, small
 from jaxsvm.solver.dataset import Dataset
@@ -18,7 +19,7 @@ from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.problem import Algorithm, Problem, Progress, Start
 from jaxsvm.solver.qp import QP, feasible_point, net
 from jaxsvm.solver.result import Goal, Solution, better, entry_tolerance
-from jaxsvm.sparse import rmatvec
+from jaxsvm.sparse import Rows, rmatvec
 from jaxsvm.status import Status
 
 ALGORITHMS: dict[str, Algorithm] = {
@@ -33,7 +34,7 @@ ALGORITHMS: dict[str, Algorithm] = {
 
 
 class Solver:
-    """The driver for concrete arrays. It solves QPs on a dataset, and they share what it prepares."""
+    """The driver for concrete arrays. Its QPs share what it prepares from the dataset."""
 
     def __init__(self, dataset: Dataset, plan: Plan) -> None:
         self.dataset, self.plan, self.algorithm = dataset, plan, ALGORITHMS[plan.algorithm]
@@ -48,6 +49,7 @@ class Solver:
         else:
             solution = map_members(lambda one: self._run(*one), (qp, goal, start))
         for index in solution.needs_fallback.nonzero()[0] if self.plan.fallback else ():
+            assert self.plan.fallback is not None
             earlier, (own_qp, own_goal) = member(solution, index), member((qp, goal), index)
             solver = Solver(
                 self.dataset.for_fallback(index, len(qp.total), self.plan), self.plan.fallback
@@ -59,12 +61,13 @@ class Solver:
 
     def _run(self, qp: QP, goal: Goal, start: Start) -> Solution:
         place, monitor = self.dataset.place, self.dataset.monitor
+        assert monitor is not None
         dataset = self.dataset.allowing(float(entry_tolerance(qp, goal).min()))
         if dataset.tolerance != self._prepared_for:
             self._data, self._cache = self.algorithm.prepare(dataset, self.plan)
             self._prepared_for = dataset.tolerance
-        qp = QP(*map(place.scatter, qp[:4]), qp.total)
-        start = Start(*map(place.scatter, start[:3]), start.warm)
+        qp = QP._make([*(place.scatter(part) for part in qp[:4]), qp.total])
+        start = Start._make([*(place.scatter(part) for part in start[:3]), start.warm])
         problem, stop = Problem(self.plan, self._data, qp, goal), monitor.reason_to_stop()
         if self.plan.algorithm == "small" and self.plan.padded_rows and not stop:
             solution = place.run(solve_at_once, problem, start)  # each call would add a tenth
@@ -72,7 +75,7 @@ class Solver:
             solution, stop = self._loop(problem, start)
 
         coef, scores = place.collect(solution.coef), place.collect(solution.scores)
-        solution = place.read(solution._replace(coef=None, scores=None))
+        solution = place.read(solution._replace(coef=None, scores=None))  # type: ignore[arg-type]
         if stop:
             code = np.where(solution.info.code == 0, 0.0, float(stop))
             solution = solution._replace(info=solution.info.replace(code=code))
@@ -81,8 +84,9 @@ class Solver:
     def _loop(self, problem: Problem, start: Start) -> tuple[Solution, Status | None]:
         """Advance until done, in calls short enough to report progress and to stop."""
         place, monitor = self.dataset.place, self.dataset.monitor
+        assert monitor is not None
         state, progress = place.run(_init, problem, start)
-        progress, pace, stop = place.read(progress), Pace(monitor, self.plan.first_budget), 0
+        progress, pace, stop = place.read(progress), Pace(monitor, self.plan.first_budget), 0.0
         solution = None
         try:
             while not progress.done:
@@ -137,11 +141,13 @@ def solve_at_once(problem: Problem, start: Start, cache: Tree = None) -> Solutio
     """The driver for traced arrays, without the fallback."""
     state, progress = _init(problem, start)
 
-    def advance(carry: tuple[Tree, Tree, Scalar]) -> tuple[Tree, Tree, Scalar]:
+    def advance(carry: tuple[Tree, Tree, Condition]) -> tuple[Tree, Tree, Condition]:
         state, cache, progress, _ = _advance(problem, *carry[:2], math.inf, None)
         return state, cache, progress.done
 
-    state = lax.while_loop(lambda carry: ~carry[2], advance, (state, cache, progress.done))[0]
+    state = lax.while_loop(
+        lambda carry: ~cast(Array, carry[2]), advance, (state, cache, progress.done)
+    )[0]
     return ALGORITHMS[problem.plan.algorithm].finish(problem, state)
 
 
@@ -176,7 +182,8 @@ def start_at(
     xp = namespace(qp, guess)
     coef = xp.zeros(qp.lower.shape) if guess is None else feasible_point(qp, guess)
     zero = xp.zeros(net(coef).shape)
-    return Start(coef, *(known or (zero, zero)), xp.full(qp.total.shape[:-1], warm))
+    c, scores = known or (zero, zero)
+    return Start(coef, c, scores, xp.full(qp.total.shape[:-1], warm))
 
 
 def _resumed(qp: QP, goal: Goal, earlier: Solution) -> tuple[Goal, Start]:
@@ -190,9 +197,9 @@ def _with_weights(dataset: Dataset, solution: Solution) -> Solution:
     """Give a batch the weights that the linear algorithm would have, if the kernel is linear."""
     if not is_linear(dataset.kernel):
         return solution
-    c = net(solution.coef)
+    c, X = net(solution.coef), cast(Rows, dataset.X)
     if dataset.own is None:
-        return solution._replace(weights=map_members(functools.partial(rmatvec, dataset.X), c))
+        return solution._replace(weights=map_members(functools.partial(rmatvec, X), c))
     rows = np.repeat(dataset.own, len(c) // len(dataset.own), 0)
-    weights = map_members(lambda one: rmatvec(dataset.X[one[0]], one[1]), (rows, c))
+    weights = map_members(lambda one: rmatvec(X[one[0]], one[1]), (rows, c))
     return solution._replace(weights=weights)

@@ -33,7 +33,7 @@ class Geometry(PyTree):
     stored: Features | None
     method: Tolerance
     tolerance: Tolerance
-    devices: Collectives = static(ONE_DEVICE)
+    devices: Collectives = static(default=ONE_DEVICE)
 
     @property
     def size(self) -> int:
@@ -55,6 +55,7 @@ class Geometry(PyTree):
         """By how much cancellation multiplies the rounding error of each row's kernel values."""
         if not self.in_float32:
             return namespace(self.rows).ones(self.size)
+        assert self.stored is not None
         return 1 + blocks.lipschitz(self.kernel) * self.stored.norms.astype(float)
 
     def features(self, index: Array) -> Features:

@@ -7,11 +7,11 @@ the features alone, to which only the free rows contribute. Then the centre move
 A step takes a tenth of the time of an interior-point step, but ill-conditioning can defeat it.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from jaxsvm.backend.arrays import largest
+from jaxsvm.backend.arrays import absolute, largest
 from jaxsvm.backend.engine import choose, cond, namespace, while_loop
 from jaxsvm.backend.linalg import marked_gram, matmul, plain_product, solve, squared_lengths
 from jaxsvm.backend.types import Array, Scalar
@@ -46,8 +46,8 @@ class Iterate(NamedTuple):
     centre: Array
     sigma: Scalar
     violation: Scalar  # a bound on that of the last coefficients, if their Newton step was exact
-    steps: Scalar
-    done: Scalar
+    steps: Array
+    done: Array
     tries: Scalar  # steps since the centre moved
 
 
@@ -64,7 +64,7 @@ def prepare(dataset: Dataset, _: Plan) -> tuple[Data, None]:
 
 
 def _shifted(X: Array) -> Data:
-    origin = origin_of(X).astype(float)
+    origin = cast(Array, origin_of(X)).astype(float)  # dense rows have one
     return Data(X - origin[None], origin)
 
 
@@ -74,7 +74,9 @@ def init(problem: Problem, start: Start) -> State:
     matrix = xp.concatenate([X if len(qp.lower) == 1 else xp.concatenate([X, X]), groups], 1)
     weights = start.warm * (matmul(net(start.coef), X) + qp.total.sum() * origin)
     takes_part, excess = qp.lower < qp.upper, qp.neg_gradient(matmul(X, weights))
-    size = xp.maximum(abs(qp.linear_term * takes_part).sum(), takes_part.sum() * (qp.n_groups - 1))
+    size = xp.maximum(
+        absolute(qp.linear_term * takes_part).sum(), takes_part.sum() * (qp.n_groups - 1)
+    )
     sigma = _FIRST_SIGMA * (qp.upper - qp.lower).sum() / xp.where(size > 0, size, takes_part.sum())
     unknowns, zero = xp.concatenate([weights, xp.zeros(qp.n_groups)]), xp.zeros(())[()]
     done = ~(sigma < np.inf) | ~(problem.goal.max_steps > 0)  # a hard margin is for the fallback
@@ -111,7 +113,7 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
             dot(penalty * direction, direction) / old.sigma,
         )
 
-        def trial(length: Scalar, count: Scalar) -> tuple[Scalar, Scalar, Array, Scalar]:
+        def trial(length: Scalar, count: Scalar) -> tuple[Scalar, Array, Array, Scalar]:
             coef = xp.minimum(xp.maximum(unclipped - length * change, lower), upper)
             return length, first_slope + length * curvature - dot(coef, change), coef, count
 
@@ -138,9 +140,9 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
         def after_whole_step() -> Iterate:
             """If it ended on the piece where it began, it has solved the inner problem."""
             violation, error = (
-                2 * largest(abs(v))[0] / old.sigma for v in (new - old.centre, change)
+                2 * largest(absolute(v))[0] / old.sigma for v in (new - old.centre, change)
             )
-            is_exact = (abs(slope) <= 1e-7 * fall) | (error <= 1e-6 * goal.inner_tol)
+            is_exact = (absolute(slope) <= 1e-7 * fall) | (error <= 1e-6 * goal.inner_tol)
             solved = is_exact & (violation <= tol * goal.unit(unknowns[len(origin) :]))
             moves_on = ~solved & (is_exact | (error < 1.5 * violation))
             growth = choose(old.tries == 0, _QUICK_GROWTH, _GROWTH)
@@ -191,4 +193,6 @@ def finish(problem: Problem, state: State) -> Solution:
     )
     info = solution.info
     short = (info.code != 0) | (info.kkt_violation > problem.goal.inner_tol)
-    return solution._replace(weights=weights, sensitivity=abs(scores).max(), needs_fallback=short)
+    return solution._replace(
+        weights=weights, sensitivity=absolute(scores).max(), needs_fallback=short
+    )

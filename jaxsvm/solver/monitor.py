@@ -5,10 +5,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.status import Status
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _QUIET_SECONDS = 2.0
 _SHORTEST_CALL, _LONGEST_CALL = 0.25, 1.5  # seconds
@@ -27,7 +30,7 @@ class Monitor:
         self.problems, self.interrupted = problems, False
         self._progress, self._began, self._solved = progress, time.monotonic(), 0
         self._deadline = self._began + (math.inf if time_limit is None else time_limit)
-        self._bar: Any = None
+        self._bar: tqdm | None = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:

@@ -1,6 +1,7 @@
 """The route of a fit, as a value. Every choice of algorithm, engine and size is made here."""
 
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -41,7 +42,8 @@ class Plan:
     `Plan("decomposition")` as the option `plan`. The fields below that you leave out are filled in.
 
     Attributes:
-        algorithm: "small", "interior", "batched", "decomposition", "lagrangian", "linear" or "tall".
+        algorithm: "small", "batched", "decomposition" or "interior" for any kernel. The linear
+            kernel also has "lagrangian", "linear" and "tall".
         engine: "numpy" or "xla".
         precision: "float32" or "float64", for the kernel entries that choose the steps.
         batch: How many problems step together.
@@ -370,7 +372,7 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
         cache_rows=cache_rows,
         cache_batch=fetched,
         shrinks=not cache_rows and own_rows > 2048,  # it saves nothing within one tile
-        # Early moves are often undone, but in NumPy the extra epochs cost more on all but many rows.
+        # Early moves are often undone. In NumPy, the extra epochs pay only with many rows.
         ramps=not cache_rows
         and own_rows > 2048
         and rows >= (4096 if plan.engine == "xla" else 20_000),
@@ -417,7 +419,7 @@ def _tall(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     )
 
 
-_BUILDERS = {
+_BUILDERS: dict[AlgorithmName, Callable[[Plan, Kernel, Shape, Settings], Plan]] = {
     "small": _small,
     "interior": _interior,
     "batched": _batched,

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from jaxsvm.backend.pytree import PyTree, static
-from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.qp import QP
@@ -38,7 +38,7 @@ class Progress(NamedTuple):
     next, so that only those need be compiled.
     """
 
-    done: Scalar
+    done: Condition
     violation: Scalar
     work: Scalar = 1
     stage: Scalar = 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend.arrays import largest, reduce_all, row_sums, stack_last
+from jaxsvm.backend.arrays import absolute, largest, reduce_all, row_sums, stack_last
 from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
 from jaxsvm.backend.engine import namespace
 from jaxsvm.backend.types import Array, Scalar
@@ -57,7 +57,7 @@ class QP(NamedTuple):
         return stack_last([xp.where(own, values, 0).sum((-2, -1)) for own in self.members])
 
     def spread(self, values: Array) -> Array:
-        """Each variable's value from its group's, on the last axis of `values`, for broadcasting."""
+        """Broadcast each group's value, from the last axis of `values`, to its variables."""
         first, last = values[..., :1, None], values[..., -1:, None]
         if self.n_groups == 1:
             return first
@@ -166,13 +166,15 @@ def feasible_point(qp: QP, guess: Array) -> Array:
     coef = xp.where(guess * (1 + _NEAR_BOUND) >= qp.upper, qp.upper, guess)
     coef = xp.where(guess * (1 + _NEAR_BOUND) <= qp.lower, qp.lower, coef)
     deficit = qp.total - qp.sums(coef)
-    deficit = qp.spread(xp.where(abs(deficit) > _ROUNDING * qp.sums(abs(coef)), deficit, 0))
+    deficit = qp.spread(
+        xp.where(absolute(deficit) > _ROUNDING * qp.sums(absolute(coef)), deficit, 0)
+    )
     bound = xp.where(deficit > 0, qp.upper, qp.lower)
     room = xp.minimum(abs(bound - coef), abs(deficit))
     own = xp.where(qp.members, room[None], 0)
     used = xp.cumsum(own.reshape(*own.shape[:-2], -1), axis=-1).reshape(own.shape)
     step = xp.clip(abs(deficit) - (xp.where(qp.members, used, 0).sum(0) - room), 0, room)
-    step = xp.where(step > _ROUNDING * abs(deficit), step, 0)
+    step = xp.where(step > _ROUNDING * absolute(deficit), step, 0)
     return xp.where(step >= abs(bound - coef), bound, coef + xp.sign(deficit) * step)
 
 
@@ -182,7 +184,7 @@ def snap(qp: QP, coef: Array, most: Scalar = np.inf) -> Array:
     Left free, such a variable would drag the bias from the middle of its interval to one end.
     """
     xp = namespace(coef)
-    size = xp.fmin(_ROUNDING * abs(coef).max((-2, -1)), most)[..., None, None]
+    size = xp.fmin(_ROUNDING * absolute(coef).max((-2, -1)), most)[..., None, None]
     return xp.where(
         coef - qp.lower <= size, qp.lower, xp.where(qp.upper - coef <= size, qp.upper, coef)
     )
@@ -192,10 +194,10 @@ def restore_sums(qp: QP, coef: Array) -> Array:
     """Spread a small error in each group's sum over its free variables, or all if need be."""
     xp, deficit = namespace(coef), qp.total - qp.sums(coef)
     room = xp.where(qp.spread(deficit) > 0, qp.upper - coef, coef - qp.lower)
-    room = xp.where(xp.isinf(room), abs(coef) + abs(qp.spread(deficit)), room)
+    room = xp.where(xp.isinf(room), absolute(coef) + absolute(qp.spread(deficit)), room)
     free_room = xp.where(qp.free(coef), room, 0)
-    size, free_total, total = masked_sums(qp.members, abs(coef), free_room, room)
-    enough = free_total >= abs(deficit) - SUM_ROUNDING * size
+    size, free_total, total = masked_sums(qp.members, absolute(coef), free_room, room)
+    enough = free_total >= absolute(deficit) - SUM_ROUNDING * size
     room = xp.where(qp.spread(enough), free_room, room)
     total_room = xp.where(enough, free_total, total)
     coef += room * qp.spread(deficit / xp.where(total_room > 0, total_room, 1))
@@ -210,9 +212,9 @@ def restore_net_sum(qp: QP, coef: Array) -> Array:
     """
     xp, c = namespace(coef), row_sums(coef)
     deficit = qp.total.sum() - c.sum()
-    corrected = coef + xp.where(abs(deficit) > SUM_ROUNDING * abs(c).sum(), deficit, 0)
+    corrected = coef + xp.where(absolute(deficit) > SUM_ROUNDING * absolute(c).sum(), deficit, 0)
     can_take = (qp.free(coef) & qp.free(corrected)).ravel()
-    size, index = largest(xp.where(can_take, -abs(coef).ravel(), -np.inf))
+    size, index = largest(xp.where(can_take, -absolute(coef).ravel(), -np.inf))
     chosen = (xp.arange(coef.size) == index).reshape(coef.shape) & xp.isfinite(size)
     return xp.where(chosen, corrected, coef)
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jaxsvm.backend.arrays import absolute
 from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
 from jaxsvm.backend.engine import choose, namespace
 from jaxsvm.backend.types import Array, Scalar
@@ -118,7 +119,7 @@ def is_final(solution: Solution) -> Array:
 def better(earlier: Solution, later: Solution) -> Solution:
     """The later of two attempts at one problem, unless it failed and is further from optimal."""
     was_solved = earlier.info.code == 0
-    is_worse = abs(later.info.duality_gap) > abs(earlier.info.duality_gap)
+    is_worse = absolute(later.info.duality_gap) > absolute(earlier.info.duality_gap)
     keeps = (later.info.code != 0) & (was_solved | (is_worse & ~is_final(later)))
     best = choose(keeps, earlier, later)
     code = namespace(keeps).where(was_solved, best.info.code, later.info.code)

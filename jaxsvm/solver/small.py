@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend.arrays import diagonal_of, largest, marked_indices
+from jaxsvm.backend.arrays import absolute, diagonal_of, largest, marked_indices
 from jaxsvm.backend.engine import choose, cond, map_members, namespace, select, while_loop
 from jaxsvm.backend.linalg import inverse, matmul, submatrix
 from jaxsvm.backend.tiling import map_batch
@@ -165,7 +165,7 @@ def _newton_step(K: Array, qp: QP, coef: Array, scores: Array, most: int) -> Arr
     lower, upper, size, rows = block.lower[0], block.upper[0], len(chosen), rows_of(coef, chosen)
     used, index = lower < upper, xp.arange(size)
     hessian = xp.where(used[:, None] & used[None], submatrix(K, rows, rows), 0)
-    scale = abs(diagonal_of(hessian)).max()
+    scale = absolute(diagonal_of(hessian)).max()
     # Adding the groups' sums changes no feasible step, and gives their directions a curvature.
     members = xp.stack(block.by_group(used[None]))[:, 0].astype(float)
     matrix = hessian + scale * (_RIDGE * xp.eye(size) + matmul(members.T, members) / size)
@@ -191,7 +191,7 @@ def _newton_step(K: Array, qp: QP, coef: Array, scores: Array, most: int) -> Arr
     # The step may be worse, or NaN, if K is indefinite or the block too ill-conditioned.
     change = (new - old)[0]
     gain = matmul(change, neg_gradient[0] - matmul(hessian, change) / 2)
-    feasible = (abs(block.sums(new) - block.total) <= SUM_ROUNDING * abs(old).sum()).all()
+    feasible = (absolute(block.sums(new) - block.total) <= SUM_ROUNDING * absolute(old).sum()).all()
     return choose((gain > 0) & feasible, with_values(coef, chosen, new[0]), coef)
 
 

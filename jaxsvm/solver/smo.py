@@ -48,13 +48,13 @@ def improve(
     if not is_traced(K, coef):
         count, batch = coef.size // K.shape[-1], K.reshape(-1, *K.shape[-2:])
         each = (np.full(count, limit, float) for limit in limits)
-        new, steps = smo_numpy.improve(batch, qp, coef, neg_gradient, *each)
+        new, steps = smo_numpy.improve(batch, qp, coef, neg_gradient, *each)  # type: ignore[arg-type]
         return new, steps.reshape(coef.shape[:-2])[()]
     if K.ndim == 2:
         return _compiled(K, qp, coef, neg_gradient, *limits)
-    each = (jnp.broadcast_to(limit, len(coef)) for limit in limits)
-    batch = jnp.repeat(K, len(coef) // len(K), 0), qp, coef, neg_gradient, *each
-    return map_members(lambda one: _compiled(*one), batch)
+    own = (jnp.broadcast_to(limit, len(coef)) for limit in limits)
+    members = jnp.repeat(K, len(coef) // len(K), 0), qp, coef, neg_gradient, *own
+    return map_members(lambda one: _compiled(*one), members)
 
 
 class _Step(NamedTuple):
@@ -89,7 +89,7 @@ def _whole(values: Array) -> Array:
     return values
 
 
-def _together(*scalars: Array) -> Array:
+def _together(*scalars: Scalar) -> Array:
     """Scalars that one kernel works out for all the others."""
     return lax.optimization_barrier(jnp.array(scalars, float))
 
@@ -172,19 +172,19 @@ def _compiled(
         keys = _keys(jnp.where(can_fall, slope * slope / curvature, -1))
         # Two halves, because XLA splits a maximum of one array into several kernels.
         halves = keys[: (len(keys) + 1) // 2], keys[len(keys) // 2 :]
-        j = jnp.maximum(*reduce_all(maxima=halves)[1]) & low_bits
+        j: Array = jnp.maximum(*reduce_all(maxima=halves)[1]) & low_bits
 
         slope, curvature, can_fall = pair(functools.partial(_at, index=j))
         above, below = _at(upper, i) - _at(coef, i), _at(coef, j) - _at(lower, j)
         likeness = jnp.clip(1 - curvature / (own_diagonal + _at(diagonal, j) + tiny), 0, 1)
-        length = (
+        length: Array = (
             slope / curvature * (1 + STRETCH * likeness**2 if len(index) >= STRETCH_FROM else 1)
         )
         length = jnp.minimum(length.astype(float) * unit, jnp.minimum(above, below))
         length = jnp.where((first_choice.goes_on > 0) & can_fall, length, 0)
         # A variable that reaches its bound must equal it exactly.
-        new_i = jnp.where(length >= above, _at(upper, i), _at(coef, i) + length)
-        new_j = jnp.where(length >= below, _at(lower, j), _at(coef, j) - length)
+        new_i: Array = jnp.where(length >= above, _at(upper, i), _at(coef, i) + length)
+        new_j: Array = jnp.where(length >= below, _at(lower, j), _at(coef, j) - length)
         taken = _Step(*first_choice[:3], j, length / unit, new_i, new_j)
         scalars = _together(*taken, *scalars[-groups:])
         j, length, new_i, new_j = _Step(*scalars[:-groups])[3:]
@@ -195,7 +195,7 @@ def _compiled(
         return coef, sets, neg_gradient - length.astype(K.dtype) * (_at(K, i) - _at(K, j)), scalars
 
     neg_gradient = jnp.clip(neg_gradient.ravel() / unit, -far / 4, far / 4).astype(K.dtype)
-    scalars = jnp.array([*_Step(1, 0, -1, 0, 0, 0, 0), *[0] * groups], float)
+    scalars = jnp.array([*_Step(1, 0, -1, 0, 0, 0, 0), *[0] * groups], float)  # type: ignore[arg-type]
     first = coef.ravel(), sets_of(coef.ravel(), _whole), neg_gradient, scalars
 
     def loop(body: Callable) -> Callable:

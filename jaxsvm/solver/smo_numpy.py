@@ -4,6 +4,7 @@ One problem keeps its scalars in Python. Many step together, so that each operat
 """
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -29,7 +30,8 @@ def improve(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`smo.improve`. Each argument after the gradient has one number for each problem."""
     count, size = len(unit), K.shape[-1]
-    lower, upper, group = (part.reshape(count, size) for part in (qp.lower, qp.upper, qp.group))
+    parts = cast("tuple[np.ndarray, ...]", (qp.lower, qp.upper, qp.group))
+    lower, upper, group = (part.reshape(count, size) for part in parts)
     shape, coef = coef.shape, coef.reshape(count, size).copy()
     slopes = (neg_gradient.reshape(count, size) / unit[:, None]).astype(K.dtype, copy=False)
     # For each group, 0 where a variable is in the up set, then in the low set, and otherwise -inf.
@@ -51,8 +53,9 @@ def improve(
         coef = np.where(from_lower, lower + rooms[1], upper - rooms[0])
     for k in live:
         limits = float(unit[k]), float(goal[k]), math.ceil(min(max_steps[k] - steps[k], 2**62))
-        box = lower[k], upper[k]
-        steps[k] += _step_alone(K[matrix[k]], *box, coef[k], slopes[k], masks[:, :, k], *limits)
+        steps[k] += _step_alone(
+            K[matrix[k]], lower[k], upper[k], coef[k], slopes[k], masks[:, :, k], *limits
+        )
     return coef.reshape(shape), steps
 
 
@@ -164,7 +167,7 @@ def _step_together(
     side, sign, turn = np.array([[0], [1], [1], [0]]), np.array([[-1.0], [-1], [1], [1]]), 0
 
     while len(live) > _FEW:
-        # Where each problem starts: in the arrays of the live ones, in K, in `rooms` and in `masks`.
+        # Each problem's first index in the live arrays, in K, in `rooms` and in `masks`.
         here, first_row = np.arange(len(live)) * size, matrix[live] * size
         in_rooms, in_masks = live * size + side * rooms[0].size, here + side * masks[0].size
         own_unit, work = unit[live], np.empty_like(slopes)

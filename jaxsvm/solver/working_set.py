@@ -5,7 +5,7 @@ here may have a batch axis.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from jaxsvm.backend.arrays import (
 )
 from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
 from jaxsvm.backend.engine import namespace, select
-from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.backend.types import Array, Condition, Scalar
 from jaxsvm.solver import smo
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal
@@ -61,7 +61,7 @@ def rows_of(coef: Array, chosen: Array) -> Array:
 
 
 def worst_violators(
-    qp: QP, point: Point, among: Array, count: int, explore: Scalar = False, seed: Scalar = 0
+    qp: QP, point: Point, among: Array, count: int, explore: Condition = False, seed: Scalar = 0
 ) -> tuple[Array, Array]:
     """`count` of the up set, as many of the low set, and the others' share of the violation."""
     xp, coef = namespace(point), point.coef
@@ -75,7 +75,8 @@ def worst_violators(
     # The worst violators cluster, and fixing only them makes the scores swing. At first, a random
     # sample of all violators takes far fewer moves.
     def shuffled() -> Array:
-        return xp.where(priority > 0.005, 2 + random_keys(priority.shape[-1], seed), priority)
+        keys = random_keys(priority.shape[-1], cast(Array, seed))
+        return xp.where(priority > 0.005, 2 + keys, priority)
 
     priority, chosen = top(select(explore, shuffled, priority), count)
     left_out = xp.maximum(priority[..., 0, -1], 0) + xp.maximum(priority[..., 1, -1], 0)
@@ -103,12 +104,12 @@ def solve_round(
     qp: QP,
     goal: Goal,
     point: Point,
-    among: Array,
+    among: Array | np.bool_,
     kept: Array,
     gram: Callable[[Array], Array],
     *,
     steps: Array,
-    explore: Scalar,
+    explore: Condition,
     in_order: bool = False,
     devices: Collectives = ONE_DEVICE,
 ) -> Round:

@@ -131,7 +131,7 @@ def kkt_violation(
 
 def _problems(
     model: Model, y: Vector | None, n_rows: int
-) -> Iterator[tuple[slice | np.ndarray, np.ndarray, np.ndarray, Array]]:
+) -> Iterator[tuple[slice | np.ndarray, Array, np.ndarray, Array]]:
     """Each binary problem's rows and targets, and its support vectors and their coefficients."""
     rows, vectors, coef = slice(None), np.arange(len(model.dual_coef)), model.dual_coef
     if model.task not in CLASSIFIERS:
@@ -172,9 +172,9 @@ def _expand(
 def _violation(
     task: str,
     coef: np.ndarray,
-    target: np.ndarray,
+    target: Array,
     neg_gradient: np.ndarray,
-    weight: np.ndarray,
+    weight: Array,
     C: float,
     nu: float,
     epsilon: float,

@@ -79,7 +79,8 @@ def advance(problem: Problem, state: State, budget: Scalar, stage: int | None) -
         # A loop of its own, and no cache in the switch: XLA then updates the cache in place.
         state = while_loop(functools.partial(is_next, [Phase.WORK]), work, state)
         due = sum(np.int32(k) * is_next([phase], state) for k, phase in enumerate(steps, 1))
-        after = switch(due, [lambda state: state, *others], state._replace(cache=None))
+        branches: list[Callable[[State], State]] = [lambda state: state, *others]
+        after = switch(due, branches, state._replace(cache=None))
         return after._replace(cache=state.cache)
 
     return while_loop(functools.partial(is_next, [Phase.WORK, *steps]), work_then_other, state)

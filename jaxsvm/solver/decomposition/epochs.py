@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsvm.backend.arrays import marked_first, random_keys, row_sums
+from jaxsvm.backend.arrays import absolute, marked_first, random_keys, row_sums
 from jaxsvm.backend.engine import namespace, select
 from jaxsvm.backend.types import Array
 from jaxsvm.solver.decomposition.state import Counters, Phase, State
@@ -24,9 +24,11 @@ def init(problem: Problem, start: Start) -> State:
     size, devices = geometry.size, geometry.devices
     pending = row_sums(start.coef) - start.known
     counters = Counters._make([0] * len(Counters._fields))._replace(
-        phase=xp.where(devices.max(abs(pending).max()) == 0, Phase.PLAN.value, Phase.WORK.value),
+        phase=xp.where(
+            devices.max(absolute(pending).max()) == 0, Phase.PLAN.value, Phase.WORK.value
+        ),
         epoch=xp.where(start.warm, 1, -_RAMP if plan.ramps else 0),
-        epoch_goal=np.inf,
+        epoch_goal=np.inf,  # type: ignore[arg-type]
         squared_moves=devices.sum((4 * start.known**2 + pending**2).sum()),
         curvature=geometry.in_float32,
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxsvm.backend.arrays import marked_indices, reduce_all, set_entries, take
+from jaxsvm.backend.arrays import absolute, marked_indices, reduce_all, set_entries, take
 from jaxsvm.backend.engine import cond, namespace, while_loop
 from jaxsvm.backend.types import Array
 from jaxsvm.solver.decomposition.cache import Cache, kernel_rows
@@ -118,7 +118,8 @@ def _round(
         devices=devices,
     )
     (released, squares), (curvature,) = reduce_all(
-        [(new != old) & ~block.free(old), (new - old) ** 2], [abs(diagonal)[None].astype(float)]
+        [(new != old) & ~block.free(old), (new - old) ** 2],
+        [absolute(diagonal)[None].astype(float)],
     )
     after = move(problem, state, chosen, old, new).update(
         kept=kept,

@@ -25,23 +25,23 @@ class Phase(enum.IntEnum):
 class Counters(NamedTuple):
     """The scalars of the state. They are the same on every device."""
 
-    phase: Scalar
-    failure: Scalar  # the Status to report if the fit ends unconverged, or 0 while it goes on
-    epoch: Scalar  # epochs so far, counted from below 0 while the rows are still being admitted
-    violation: Scalar  # the KKT violation over the active variables
-    epoch_goal: Scalar  # the violation that ends this epoch
-    steps: Scalar
-    repeats: Scalar  # steps of this epoch that only adjusted variables that were already free
-    patience: Scalar  # repeats that end this epoch
-    newton_size: Scalar
-    newtons: Scalar  # ADMM and interior-point steps
-    tries: Scalar  # those since the violation last fell to half of `best_violation`
-    best_violation: Scalar
-    refinements: Scalar  # certifications that failed
-    squared_moves: Scalar  # the sum of the squares of all changes that went into the scores
-    error_scale: Scalar  # the bound on a score's error, before the row's magnification
-    curvature: Scalar  # the largest diagonal entry seen
-    work: Scalar  # kernel entries since the driver last looked
+    phase: Array
+    failure: Array  # the Status to report if the fit ends unconverged, or 0 while it goes on
+    epoch: Array  # epochs so far, counted from below 0 while the rows are still being admitted
+    violation: Array  # the KKT violation over the active variables
+    epoch_goal: Array  # the violation that ends this epoch
+    steps: Array
+    repeats: Array  # steps of this epoch that only adjusted variables that were already free
+    patience: Array  # repeats that end this epoch
+    newton_size: Array
+    newtons: Array  # ADMM and interior-point steps
+    tries: Array  # those since the violation last fell to half of `best_violation`
+    best_violation: Array
+    refinements: Array  # certifications that failed
+    squared_moves: Array  # the sum of the squares of all changes that went into the scores
+    error_scale: Array  # the bound on a score's error, before the row's magnification
+    curvature: Array  # the largest diagonal entry seen
+    work: Array  # kernel entries since the driver last looked
 
 
 _PLACES = {name: place for place, name in enumerate(Counters._fields)}
@@ -73,7 +73,7 @@ class State(NamedTuple):
     def update(self, **changes: Scalar) -> "State":
         """A copy with fields of the state or of its counters changed."""
         counters = {_PLACES[name]: changes.pop(name) for name in [*changes] if name in _PLACES}
-        return self._replace(scalars=with_scalars(self.scalars, counters), **changes)
+        return self._replace(scalars=with_scalars(self.scalars, counters), **changes)  # type: ignore[arg-type]
 
 
 def move(problem: Problem, state: State, chosen: Array, old: Array, new: Array) -> State:

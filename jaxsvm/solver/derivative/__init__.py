@@ -1,19 +1,20 @@
 """Derivatives of the QP's solution, from its KKT conditions. Every formulation inherits them.
 
 While the support set stays the same, variables at a bound follow that bound, and the free ones keep
-their negative gradient equal to the bias and their group's sum equal to its total. That is one symmetric
-linear system. The rule is itself differentiable, so higher derivatives are right too.
+their negative gradient at the bias and each group's sum at its total. That is one symmetric linear
+system. The rule is itself differentiable, so higher derivatives are right too.
 """
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxsvm.backend.failures import shield, spoil
-from jaxsvm.backend.types import Tree
+from jaxsvm.backend.types import Array, Tree
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.split_rows import AnyRows
 from jaxsvm.solver.derivative import free_system, traced
@@ -38,7 +39,7 @@ def solve(
         bias=bias,
         safe_bias=safe_bias,
         weights=weights,
-        scores=None,  # they carry no derivative
+        scores=None,  # type: ignore[arg-type]  # they carry no derivative
         info=solution.info.replace(objective=objective),
     )
 
@@ -101,7 +102,7 @@ def _solve_jvp(plan: Plan, _: bool, primals: tuple, tangents: tuple) -> tuple[tu
     right = pack(jnp.where(free, d_gradient, 0), jnp.where(has_free, d_deficit, 0))
     d_free, d_bias = unpack(lax.custom_linear_solve(system, right, inverse, symmetric=True))
     if len(qp.total) > 1:  # the free variables of one group move the anchors of the other
-        rows = (anchors > 0).any((0, 1))
+        rows = cast(Array, (anchors > 0).any((0, 1)))
         d_gradient -= product(kernel, X, rows, free.any(0), d_free.sum(0))[None]
     d_bias = jnp.where(has_free, d_bias, (anchors * d_gradient[None]).sum((1, 2)))
 

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxsvm.backend import compiled
 from jaxsvm.backend.arrays import largest, marked_first, row_sums, take
 from jaxsvm.backend.tiling import Tiling
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.split_rows import AnyRows
 from jaxsvm.kernels.tiles import kernel_product
 from jaxsvm.solver.derivative import free_system
 from jaxsvm.solver.qp import QP, biases, violations
@@ -133,12 +135,12 @@ def polish(
     return jax.tree.map(functools.partial(jnp.where, last.exact), polished, solution), last.exact
 
 
-def product(kernel: Kernel, X: Rows, rows: Array, columns: Array, c: Array) -> Array:
+def product(kernel: Kernel, X: AnyRows, rows: Array, columns: Array, c: Array) -> Array:
     """Kc, right on the marked rows, for a c that only matters on the marked columns."""
     return compiled.trace(_product, kernel, X, rows, columns, c)
 
 
-def _product(kernel: Kernel, X: Rows, rows: Array, columns: Array, c: Array) -> Array:
+def _product(kernel: Kernel, X: AnyRows, rows: Array, columns: Array, c: Array) -> Array:
     tiles = Tiling(min(len(c), 128), min(len(c), 512))  # the marked rows are usually few
     if len(c) <= tiles.height:
         return kernel_product(kernel, X, X, c, tiles)
@@ -149,7 +151,7 @@ def _product(kernel: Kernel, X: Rows, rows: Array, columns: Array, c: Array) -> 
 
 
 def _resolution(qp: QP, scores: Array, part: float) -> Array:
-    """The rounding error of a residual, plus a `part` of the scores' range."""
+    """The rounding error of a gradient, plus a `part` of the scores' range."""
     takes_part = (qp.lower < qp.upper).any(0)
     high, low = (
         scores.max(initial=-jnp.inf, where=takes_part),

@@ -6,23 +6,25 @@ and columns of tiles take part.
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxsvm.backend.linalg import cholesky_solve, matmul, solve_lower
+from jaxsvm.backend.types import Array
 
 # From 128 rows, or with several right-hand sides, OpenBLAS wakes threads that then spin for a tenth
 # of a second.
 TILE = 120
 
 
-def factorise(tiles: Array, count: Array, addend: Callable[[Array, Array], Array]) -> Array:
+def factorise(tiles: jax.Array, count: Array, addend: Callable[[Array, Array], jax.Array]) -> Array:
     """The lower factor of the matrix whose block (i, j) is `tiles[j, i] + addend(i, j)`."""
     if len(tiles) == 1:  # which compiles sooner without the loops
         return lax.linalg.cholesky(tiles + addend(0 * count, 0 * count), symmetrize_input=False)
     identity = jnp.eye(tiles.shape[-1], dtype=tiles.dtype)
 
-    def on_diagonal(block: Array) -> tuple[Array, Array]:
+    def on_diagonal(block: jax.Array) -> tuple[Array, Array]:
         lower = lax.linalg.cholesky(block, symmetrize_input=False)
         return lower, lax.map(lambda unit: solve_lower(lower, unit), identity)
 

@@ -9,14 +9,16 @@ or outnumber the kernel's dimension, so the solution is the one of least norm.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxsvm.backend.arrays import marked_first, take
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.precision import in_float64
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.tiles import kernel_product, tile_shape, whole_gram
@@ -104,7 +106,7 @@ def _solve(
     branches = [functools.partial(on_first, *block) for block in blocks]
     index = sum((count > size).astype(int) for size, _ in blocks[:-1])
     change, mean_scores = lax.switch(index, branches)
-    change = values.at[order].set(change, unique_indices=True)
+    change = cast(jax.Array, values).at[order].set(change, unique_indices=True)
     change = jnp.where(free, change.reshape(free.shape), right[0])
     shift = jnp.where(sizes > 0, matmul(groups.mean, given) - mean_scores, sums)
     return change.astype(right[0].dtype), shift.astype(right[1].dtype)
@@ -155,7 +157,7 @@ def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Fac
     half -= largest * mean / 2
     left, right = jnp.vstack([members, half]), jnp.vstack([half, members])
 
-    def addend(i: Array, j: Array) -> Array:
+    def addend(i: Array, j: Array) -> jax.Array:
         centring = (part(left, i)[:, :, None] * part(right, j)[:, None]).sum(0)
         return jnp.where(i == j, ridge, 0) * jnp.eye(tile) - centring
 

@@ -1,15 +1,17 @@
-"""A solution for a transform: found in float64, exact if it is to be differentiated, and rounded."""
+"""A solution for a transform: found in float64, made exact for a derivative, and rounded."""
 
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxsvm.backend import compiled
 from jaxsvm.backend.placement import InPlace
 from jaxsvm.backend.precision import in_float64
+from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.split_rows import AnyRows, SplitRows
@@ -69,7 +71,7 @@ def _solve(
 
 
 def _exact_problem(qp: QP, goal: Goal) -> tuple[QP, Array, Array]:
-    """The QP to solve, the aim of each round, and by how much a regression's tube was widened."""
+    """The QP to solve, each round's inner tolerance, and the widening of a regression's tube."""
     scale = jnp.maximum(jnp.abs(qp.linear_term).max(), 1)  # rounding grows with the targets
     inner_tols = jnp.minimum(jnp.array(_INNER_TOLS) * scale, goal.inner_tol)
     if len(qp.linear_term) == 1 or len(qp.total) > 1:
@@ -122,7 +124,7 @@ def _solve_exactly(
         functools.partial(_solve_from, plan=plan), kernel, X, qp, goal, guess, warm
     )
     blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)._replace(coef=guess)
-    first = jnp.int32(0), blank, jnp.asarray(False)
+    first: tuple[Array, Solution, Array] = jnp.int32(0), blank, jnp.asarray(False)
     return lax.while_loop(lambda carry: ~carry[2], solve_and_polish, first)[1]
 
 
@@ -137,9 +139,9 @@ def _by_plan(
     kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array, warm: Array, plan: Plan
 ) -> Solution:
     takes_part, tolerance = (qp.lower < qp.upper).any(0), entry_tolerance(qp, goal)
-    dataset = Dataset(kernel, X, takes_part, InPlace(len(X)), tolerance=tolerance)
+    dataset = Dataset(kernel, X, cast(Array, takes_part), InPlace(len(X)), tolerance=tolerance)
     solution = drivers.solve_traced(dataset, plan, qp, goal, drivers.start_at(qp, guess, warm))
-    return solution._replace(needs_fallback=None)
+    return solution._replace(needs_fallback=None)  # type: ignore[arg-type]
 
 
 def _without_slivers(kernel: Kernel, X: Rows, qp: QP, goal: Goal, solution: Solution) -> Solution:

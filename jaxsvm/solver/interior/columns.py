@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsvm import sparse
-from jaxsvm.backend.arrays import overwrite_slice, reduce_all, slice_at
+from jaxsvm.backend.arrays import absolute, overwrite_slice, reduce_all, slice_at
 from jaxsvm.backend.engine import (
     computed_once,
     cond,
@@ -54,7 +54,7 @@ class DenseColumns(NamedTuple):
         """|X|ᵀ|c|, the size of the terms of `rmatvec`."""
 
         def sizes(tile: Array, part: Array) -> Array:
-            return reduce_all([abs(tile * part[None])], axes=(1,))[0][0]
+            return reduce_all([absolute(tile * part[None])], axes=(1,))[0][0]
 
         if self.is_copy:
             return sizes(self.stored, c)
@@ -70,7 +70,7 @@ class DenseColumns(NamedTuple):
 
         def in_precision(dtype: type) -> Array:
             def normal(tile: Array, root: Array) -> Array:
-                scaled = (tile * root[None]).astype(dtype)
+                scaled: Array = (tile * root[None]).astype(dtype)
                 return sparse.inner(scaled, scaled).astype(float)
 
             return self._sum(normal, xp.sqrt(scaling), 2 * self.origin.shape)
@@ -123,7 +123,7 @@ class SparseColumns(NamedTuple):
         return sparse.rmatvec(self.X, c)
 
     def absolute_rmatvec(self, c: Array) -> Array:
-        return sparse.rmatvec(replace(self.X, values=abs(self.X.values)), abs(c))
+        return sparse.rmatvec(replace(self.X, values=absolute(self.X.values)), absolute(c))
 
     def squared_norms(self) -> Array:
         return sparse.squared_norms(self.X.astype(float))

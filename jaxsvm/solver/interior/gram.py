@@ -2,7 +2,7 @@
 
 import math
 
-from jaxsvm.backend.arrays import diagonal_of, row_sums
+from jaxsvm.backend.arrays import absolute, diagonal_of, row_sums
 from jaxsvm.backend.engine import namespace
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.types import Array, Scalar
@@ -66,7 +66,7 @@ def _algebra(K: Array) -> Algebra:
 
     return Algebra(
         diagonal=diagonal,
-        light_diagonal=abs(diagonal),
+        light_diagonal=absolute(diagonal),
         base_weights=none,
         weights=lambda _: none,
         rounding=lambda _: none,

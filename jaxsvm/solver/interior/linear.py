@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxsvm import sparse
-from jaxsvm.backend.arrays import row_sums, set_entries, top
+from jaxsvm.backend.arrays import absolute, row_sums, set_entries, top
 from jaxsvm.backend.engine import (
     namespace,
 )
@@ -102,12 +102,12 @@ def finish(problem: Problem, state: interior.State) -> Solution:
         problem.goal,
         coef,
         scores,
-        error_bound=2.0**-52 * abs(scores)[None],
+        error_bound=2.0**-52 * absolute(scores)[None],
         curvature=diagonal.max(),
         steps=state.iterations,
         failure=failure,
     )
-    return solution._replace(weights=weights, sensitivity=abs(scores).max())
+    return solution._replace(weights=weights, sensitivity=absolute(scores).max())
 
 
 def _prepare(X: Rows, takes_part: Array) -> _Features:
@@ -153,6 +153,7 @@ def _light_part(X: Rows, features: _Features) -> Columns:
 
 def _light_weights(X: Rows, features: _Features, c: Array, total: Scalar) -> Array:
     """Xᵀc for a c that sums to `total`, with 0 in the heavy columns."""
+    assert features.columns is not None
     w = _light_part(X, features).rmatvec(c) + total * features.origin
     return set_entries(w, features.columns, 0)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend.arrays import reduce_all, row_sums
+from jaxsvm.backend.arrays import absolute, reduce_all, row_sums
 from jaxsvm.backend.engine import (
     choose,
     fori_loop,
@@ -28,14 +28,14 @@ from jaxsvm.status import Status
 
 MAX_ITERATIONS = 200
 _EPS = 2.0**-52
-_PATIENCE = 10  # steps without a better answer, once the gap is negligible
+_PATIENCE = 10  # steps without a better answer, once the duality gap is negligible
 # The Newton systems get a ridge, relative to K's diagonal. It moves no solution, but below about
 # 1e-14 their rounding errors grow from step to step. It is raised when a factorisation fails.
 _FIRST_RIDGE, _LAST_RIDGE = 3e-13, 1e-4
 _TO_BOUNDARY = 0.995
 _NEAR = 1e-6  # the fraction of the first duality gap below which rounding starts
 _MIRRORED = 1e-10  # relative: above the rounding error of a start, which comes from long sums
-_SCORE_ROUNDING = 16 * _EPS  # a dual below this, relative to the scores, is noise
+_SCORE_ROUNDING = 16 * _EPS  # a dual below this, relative to the scores, is rounding error
 # Rows that lie almost on the margin can defeat every guess at their bounds. After this many guesses
 # they stay free, which the tolerance allows.
 _STRICT_ROUNDINGS = 4
@@ -98,7 +98,7 @@ class State(NamedTuple):
     term_size: Array
     curvature: Array  # K's diagonal, made positive
     ridge: Array
-    misses: Array  # steps that have closed the gap, but not met the tolerance
+    misses: Array  # steps that have closed the duality gap, but not met the tolerance
     stalled: Array
     iterations: Array
     work: Array  # the steps of the last call to `advance`
@@ -124,12 +124,14 @@ def init(algebra: Algebra, qp: QP) -> State:
     xp = namespace(qp)
     takes_part = qp.lower < qp.upper
     anchor = xp.where(xp.isfinite(qp.lower), qp.lower, qp.upper)
-    count, *sums = masked_sums(takes_part, 1.0, abs(qp.linear_term), abs(algebra.diagonal))
-    term_size, diagonal_size = (total / xp.maximum(count, 1) for total in sums)
+    count, *totals = masked_sums(
+        takes_part, 1.0, absolute(qp.linear_term), absolute(algebra.diagonal)
+    )
+    term_size, diagonal_size = (total / xp.maximum(count, 1) for total in totals)
     diagonal_size = xp.where(diagonal_size > 0, diagonal_size, 1)
 
     # An infinite bound is replaced by one that leaves room for the group's total.
-    span = 2 * abs(qp.total - masked_sums(qp.members, anchor)[0])
+    span: Array = 2 * absolute(qp.total - masked_sums(qp.members, anchor)[0])
     span = qp.spread(span + xp.where(term_size > 0, term_size, 1) / diagonal_size)
     lower = xp.where(xp.isfinite(qp.lower), qp.lower, anchor - span)
     upper = xp.where(xp.isfinite(qp.upper), qp.upper, anchor + span)
@@ -143,7 +145,9 @@ def init(algebra: Algebra, qp: QP) -> State:
     bounded = (slack[0] > 0) & (slack[1] > 0) & xp.isfinite(xp.stack([qp.lower, qp.upper]))
 
     start = coef
-    if len(coef) == 2:  # sides that mirror each other must cancel exactly, or c is mere noise
+    if (
+        len(coef) == 2
+    ):  # sides that mirror each other must cancel exactly, or c is only rounding error
         mirrored = abs(row_sums(coef)) <= _MIRRORED * abs(coef[0])
         start = xp.stack([coef[0], xp.where(mirrored, -coef[0], coef[1])])
         start = xp.clip(start, qp.lower, qp.upper)
@@ -153,7 +157,7 @@ def init(algebra: Algebra, qp: QP) -> State:
     (total_slack,), (wildest, excludes_zero) = reduce_all(
         [xp.where(bounded[0] | bounded[1], xp.minimum(slack[0], slack[1]), 0)],
         [
-            xp.where(takes_part, abs(scores)[None], 0),
+            xp.where(takes_part, absolute(scores)[None], 0),
             xp.maximum(xp.maximum(qp.lower, -qp.upper), abs(qp.spread(qp.total))),
         ],
     )
@@ -190,7 +194,7 @@ def step(algebra: Algebra, qp: QP, state: State, tol: Scalar) -> State:
     xp = namespace(state.ridge)
     old, c = state.iterate, row_sums(state.iterate.coef)
     neg_gradient = qp.linear_term - algebra.scores(c, old.weights)
-    noise_floor = _SCORE_ROUNDING * (state.term_size + abs(old.bias).max())
+    noise_floor = _SCORE_ROUNDING * (state.term_size + absolute(old.bias).max())
     stiffness = row_sums(xp.where(old.dual > 0, (old.dual + noise_floor) / old.slack, 0))
     scaling = xp.where(stiffness > 0, 1 / (stiffness + state.ridge * algebra.light_diagonal), 0)
     solve = algebra.factor(qp, scaling)
@@ -209,11 +213,11 @@ def step(algebra: Algebra, qp: QP, state: State, tol: Scalar) -> State:
         slack,
         old.dual * (1 + length * direction.dual_rate),
     )
-    score_errors = _EPS * abs(old.coef) * state.curvature
+    score_errors = _EPS * absolute(old.coef) * state.curvature
     gap, size, score_error, unbounded_error, descent = masked_sums(
         qp.lower < qp.upper,
         row_sums(new.slack * new.dual),
-        abs(new.coef),
+        absolute(new.coef),
         score_errors,
         xp.where(xp.isinf(qp.upper - qp.lower), score_errors, 0),
         old.coef * (neg_gradient - qp.linear_term / 2),
@@ -368,7 +372,7 @@ def _project(
     Putting a variable on its bound changes Hᵀc, and a large column magnifies that change.
     """
     xp = namespace(coef)
-    sum_rounding = SUM_ROUNDING * masked_sums(qp.members, abs(coef))[0]
+    sum_rounding = SUM_ROUNDING * masked_sums(qp.members, absolute(coef))[0]
     longest_row = xp.sqrt(algebra.diagonal.max())
 
     def unfinished(carry: tuple) -> Array:
@@ -377,7 +381,7 @@ def _project(
         due = (longest_row * excess.sum() > 0.1 * tol) | (abs(deficit) > sum_rounding).any()
         return due & (count < _PROJECTIONS)
 
-    # The moves are summed apart from `coef`: measured anew, the mismatch would gain fresh noise.
+    # The moves are summed apart from `coef`: measured anew, the mismatch would be rounded again.
     def move_once(carry: tuple) -> tuple:
         count, moved, change, mismatch, deficit = carry
         move, w_move, _ = solve(xp.zeros_like(coef), mismatch, deficit)

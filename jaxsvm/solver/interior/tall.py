@@ -1,16 +1,16 @@
 """The linear kernel on far more rows than features, solved for a small part of them at a time.
 
-It follows Portnoy and Koenker (1997). A sample gives a rough hyperplane. Rows near its margin stay
+It follows Portnoy and Koenker (1997). A sample gives a first hyperplane. Rows near its margin stay
 as they are, and the variables of all others merge, by sign, into two. The optimum of that smaller
 QP is feasible for the whole, and is checked against every row.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from jaxsvm.backend.arrays import pad_rows, pad_zeros, random_keys
+from jaxsvm.backend.arrays import absolute, pad_rows, pad_zeros, random_keys
 from jaxsvm.backend.engine import add_axis, member
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels.tiles import origin_of
@@ -20,6 +20,7 @@ from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.problem import Problem, Progress, Start
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Solution, is_final, summarise
+from jaxsvm.sparse import Rows
 from jaxsvm.status import Status
 
 _ROUNDS = 4  # after as many parts, the whole is the quicker way
@@ -35,7 +36,7 @@ class State(NamedTuple):
     done: bool
 
 
-def prepare(dataset: Dataset, _: Plan) -> tuple[tuple[np.ndarray, Dataset], None]:
+def prepare(dataset: Dataset, _: Plan) -> tuple[tuple[Rows, Dataset], None]:
     return (dataset.own_rows()[0], dataset), None
 
 
@@ -71,24 +72,23 @@ def finish(problem: Problem, state: State) -> Solution:
         info = best.info.replace(code=np.float64(Status.STALLED), duality_gap=np.float64(np.inf))
         best = best._replace(info=info, weights=np.zeros(problem.data[0].shape[1]))
     # With a weak signal, the optimum of a part can be worse than a constant.
-    may_lose = best.info.duality_gap > abs(best.info.objective)
+    may_lose = best.info.duality_gap > absolute(best.info.objective)
     return best._replace(needs_fallback=~is_final(best) & (state.done | may_lose))
 
 
 def _solve_part(problem: Problem, monitor: Monitor, X: np.ndarray, qp: QP) -> Solution:
     from jaxsvm.solver.drivers import Solver, start_at  # which runs this algorithm too
 
-    plan = problem.plan.fallback
-    dataset = Dataset.placed(
-        problem.data[1].kernel, X, (qp.lower < qp.upper).any(0), plan, None, monitor
-    )
+    plan, takes_part = problem.plan.fallback, cast(Array, (qp.lower < qp.upper).any(0))
+    assert plan is not None
+    dataset = Dataset.placed(problem.data[1].kernel, X, takes_part, plan, None, monitor)
     return member(
         Solver(dataset, plan).solve(*add_axis((qp, problem.goal, start_at(qp, None, False)))), 0
     )
 
 
 def _judge(problem: Problem, coef: Array, scores: Array, steps: Array, failure: Scalar) -> Solution:
-    error_bound = 2.0**-52 * abs(scores)[None]
+    error_bound = 2.0**-52 * absolute(scores)[None]
     return summarise(
         problem.qp,
         problem.goal,
@@ -112,27 +112,33 @@ def _solutions(
     """
     X, qp, size = problem.data[0], problem.qp, problem.plan.working_set
     # Coefficients that sum to 0 allow a shift, and then the merged rows lose no digits.
-    origin = np.zeros(X.shape[1]) if qp.total.sum() else origin_of(X).astype(float)
+    origin = np.zeros(X.shape[1]) if qp.total.sum() else cast(Array, origin_of(X)).astype(float)
 
     def tiles() -> Iterator[tuple[slice, np.ndarray]]:
         height = max(1, _TILE_ENTRIES // X.shape[1])
         for start in range(0, len(X), height):
             yield slice(start, start + height), X[start : start + height] - origin
 
-    def solve_and_score(rows: np.ndarray, part: QP) -> tuple[Solution, np.ndarray]:
+    def solve_and_score(rows: np.ndarray, part: QP) -> tuple[Solution, Array, Array]:
         part = QP._make([*(pad_zeros(values, size) for values in part[:4]), part.total])
         found = _solve_part(problem, monitor, pad_rows(rows, size), part)
-        return found, np.concatenate([np.einsum("ij,j->i", T, found.weights) for _, T in tiles()])
+        weights = cast(np.ndarray, found.weights)
+        return (
+            found,
+            weights,
+            np.concatenate([np.einsum("ij,j->i", T, weights) for _, T in tiles()]),
+        )
 
     rows, part = _sample(qp, size)
     sample = X[rows] - origin
     if rough is None:
-        found, scores = solve_and_score(sample, part)
-        coef, bias = np.zeros_like(qp.linear_term), found.bias - origin @ found.weights
+        found, weights, scores = solve_and_score(sample, part)
+        coef, bias = np.zeros_like(qp.linear_term), found.bias - origin @ weights
         coef[:, rows] = found.coef
         # The sample's optimum is not the whole's. But if it has no hard margin, nor has the whole.
         code = found.info.code or np.float64(Status.STALLED)
-        scores, gap = scores + origin @ found.weights, np.float64(np.inf)
+        scores = scores + origin @ weights
+        gap: Array | float = np.float64(np.inf)
         if _is_within(qp, coef):
             gap = _judge(problem, coef, scores, found.info.steps, code).info.duality_gap
         info = found.info.replace(code=code, duality_gap=gap)
@@ -158,19 +164,19 @@ def _solutions(
         if (slack < 0).sum() > len(rows) or not _is_feasible(part):
             break
         merged = _pairwise_sum([_weighted_sums(shares[..., at].sum(1), T) for at, T in tiles()])
-        found, scores = solve_and_score(np.vstack([merged, X[rows] - origin]), part)
+        found, weights, scores = solve_and_score(np.vstack([merged, X[rows] - origin]), part)
         if found.info.code in _STOPPED:
             break
         pull = np.sign(far) * (qp.linear_term - scores - qp.spread(found.bias))
 
         # A merged variable on its bound puts its members exactly on theirs.
-        filled = np.nan_to_num(found.coef[:, :2] / (part.lower + part.upper)[:, :2])
+        filled = np.nan_to_num(np.asarray(found.coef[:, :2] / (part.lower + part.upper)[:, :2]))
         coef = expected * np.where(expected > 0, filled[:, :1], filled[:, 1:])
         coef[:, rows] = found.coef[:, 2:]
-        scores, steps = scores + origin @ found.weights, steps + found.info.steps
+        scores, steps = scores + origin @ weights, steps + found.info.steps
         whole = _judge(problem, coef, scores, steps, found.info.code or Status.STALLED.value)
         if is_final(whole) or not whole.info.duality_gap > best.info.duality_gap:
-            best = whole._replace(weights=found.weights, sensitivity=abs(scores).max())
+            best = whole._replace(weights=found.weights, sensitivity=absolute(scores).max())
         yield best
 
 
@@ -215,9 +221,9 @@ def _merge(qp: QP, rows: np.ndarray, expected: np.ndarray) -> tuple[QP, np.ndarr
     ), shares
 
 
-def _is_within(qp: QP, coef: np.ndarray) -> bool:
+def _is_within(qp: QP, coef: Array) -> bool:
     return bool(((qp.lower <= coef) & (coef <= qp.upper)).all())
 
 
 def _is_feasible(qp: QP) -> bool:
-    return ((qp.sums(qp.lower) <= qp.total) & (qp.total <= qp.sums(qp.upper))).all()
+    return bool(((qp.sums(qp.lower) <= qp.total) & (qp.total <= qp.sums(qp.upper))).all())
