@@ -16,6 +16,7 @@ _BLAS_THREADS_FROM = 1 << 19
 # Up to this inner dimension, a product in pieces below that size is nearly as fast as a whole one.
 NARROW = 256
 _LEAST_PIECE = 8  # rows
+# Panels this wide are mostly products, and each stage is a loop that must be compiled.
 _PANEL, _STAGES = 64, 3
 
 
@@ -30,7 +31,8 @@ def matmul(A: Array, B: Array) -> Array:
         return A @ B
     if inner <= NARROW and (height := _piece(inner * columns)) >= _LEAST_PIECE:
         return _by_rows(A, B, height)
-    if A.ndim == 2 and (depth := _piece(rows * columns)) >= 4 * _LEAST_PIECE:
+    is_matrix = A.ndim == 2 and min(rows, columns) >= _LEAST_PIECE  # a vector gains from threads
+    if is_matrix and (depth := _piece(rows * columns)) >= 4 * _LEAST_PIECE:
         whole = inner // depth * depth
         pieces = A[:, :whole].reshape(rows, -1, depth).swapaxes(0, 1)
         return (pieces @ B[:whole].reshape(-1, depth, columns)).sum(0) + A[:, whole:] @ B[whole:]

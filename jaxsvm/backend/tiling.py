@@ -23,7 +23,9 @@ from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.backend.types import Array, Scalar, Tree
 
 _ENTRIES = 1 << 18  # of a NumPy tile: it fits a core's cache, and outlasts its calls twenty times
-_WIDTH = 192  # columns; more would leave `matmul` pieces of too few rows
+# A narrow tile has up to 256 columns, and no more numbers in them than leaves `matmul` pieces of 64
+# rows: those are a fifth quicker than pieces of 16.
+_WIDTH, _WIDTH_NUMBERS = 256, 8000
 _LARGE_ENTRIES, _LARGE_WIDTH = 1 << 20, 512  # wide and sparse products have a cost for each row
 _LEAST_SHARED = 1 << 16  # entries that take as long as waking a thread
 
@@ -44,7 +46,9 @@ def tiling(X: Tree, rows: Scalar, columns: Scalar, compiled: Tiling, traced: boo
     if rows * columns <= _LEAST_SHARED:
         return Tiling(rows, columns)
     wide = is_wide(X)
-    entries, width = (_LARGE_ENTRIES, _LARGE_WIDTH) if wide or is_sparse(X) else (_ENTRIES, _WIDTH)
+    entries, width = _ENTRIES, min(_WIDTH, max(64, _WIDTH_NUMBERS // (X.shape[-1] + 2)))
+    if wide or is_sparse(X):
+        entries, width = _LARGE_ENTRIES, _LARGE_WIDTH
     width = _even_part(columns, max(width, _LEAST_SHARED // rows))
     if wide or rows * columns < 2 * _LEAST_SHARED:
         return Tiling(entries // width or 1, width)

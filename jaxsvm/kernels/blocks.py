@@ -96,7 +96,7 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
     if kind is Lookup:
         assert isinstance(kernel, Lookup)
         rows, columns = left[..., 0].astype(np.int32), right[..., 0].astype(np.int32)
-        return submatrix(kernel.matrix, rows, columns).astype(left.dtype)
+        return submatrix(kernel.matrix, rows, columns).astype(left.dtype, copy=False)
     return _pair_by_pair(kernel, left, right)
 
 

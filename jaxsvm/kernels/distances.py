@@ -232,8 +232,8 @@ def _unsafe_pairs(squared: Array, limit: Array, left: Points, right: Points) -> 
 
 def _denoised(squared: Array, norms: Array) -> Array:
     """Make r² exactly 0 where it is only rounding error, and keep its derivatives."""
-    noise = 4 * np.finfo(squared.dtype).eps * norms[..., None]
-    return namespace(squared).where(squared > noise, squared, squared - stop_gradient(squared))
+    rounding = 4 * np.finfo(squared.dtype).eps * norms[..., None]
+    return namespace(squared).where(squared > rounding, squared, squared - stop_gradient(squared))
 
 
 def _hashes(X: AnyRows) -> Array:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import cast
 
 import jax
@@ -69,7 +68,7 @@ def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | No
         return compiled.trace(_traced_gram, kernel, X, Z, checks.valid)
     products = entries * (features + devices.PRODUCTS_PER_ENTRY)
     if choose_engine(kernel, compile, entries >= _REPAYS_FROM, products) == "numpy":
-        return gram_by_numpy(kernel, X, None if symmetric else Z, ENTRY_ERROR, _finite)
+        return _by_numpy(kernel, X, None if symmetric else Z)
     with devices.placed(entries, features):
         return _by_xla(kernel, X, None if symmetric else Z)
 
@@ -98,17 +97,9 @@ def _finite(block: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def gram_by_numpy(
-    kernel: Kernel,
-    X: Rows,
-    Z: Rows | None,
-    tolerance: float,
-    check: Callable[[np.ndarray], np.ndarray] = np.asarray,
-) -> np.ndarray:
-    """The matrix of concrete rows with Z or with themselves. Each tile passes through `check`."""
-
+def _by_numpy(kernel: Kernel, X: Rows, Z: Rows | None) -> np.ndarray:
     def block(left: Features, right: Features) -> np.ndarray:
-        return check(cast(np.ndarray, blocks.block(kernel, left, right, tolerance)))
+        return _finite(cast(np.ndarray, blocks.block(kernel, left, right, ENTRY_ERROR)))
 
     kernel, other = jax.tree.map(np.asarray, kernel), X if Z is None else Z
     origin = origin_of(other, X)

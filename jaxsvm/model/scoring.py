@@ -67,7 +67,7 @@ def decision_function(
         A number for each row or, with more than two classes, one for each class. One-vs-one gives
         each class its votes, plus a fraction of one for its confidence.
     """
-    finish = voting.tally_votes if _checked(model).multiclass == "ovo" else None
+    finish = voting.count_votes if _checked(model).multiclass == "ovo" else None
     return _apply(model, X, mesh, compile, lambda scorer, X: scorer.scores(X, finish))
 
 
@@ -167,7 +167,7 @@ class _Traced:
 def _class_index(scorer: Scorer | _Traced, X: Matrix) -> Array:
     """Each row's class, or -1 if a traced score is NaN."""
     model = scorer.model
-    finish: voting.Finish | None = voting.tally_votes if model.multiclass == "ovo" else None
+    finish: voting.Finish | None = voting.count_votes if model.multiclass == "ovo" else None
     finish = finish if model.calibration is None else voting.probabilities
 
     def exactly(X: Matrix) -> Array:

@@ -49,7 +49,7 @@ def _by_class(pair_scores: Array) -> Array:
     return pair_scores[:, pair] * sign[None].astype(pair_scores.dtype)
 
 
-def tally_votes(pair_scores: Array, *_: object) -> Array:
+def count_votes(pair_scores: Array, *_: object) -> Array:
     """Each class's votes, plus less than a third of a vote for confidence, which breaks ties."""
     pairwise = _by_class(pair_scores)
     confidence = pairwise.sum(2)

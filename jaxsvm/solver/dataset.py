@@ -17,7 +17,6 @@ from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, blocks
 from jaxsvm.kernels.blocks import Features
 from jaxsvm.kernels.distances import Method, Tolerance, product_error
-from jaxsvm.kernels.gram_matrix import gram_by_numpy
 from jaxsvm.kernels.precomputed import Lookup
 from jaxsvm.kernels.tiles import origin_of
 from jaxsvm.solver.geometry import Geometry
@@ -71,10 +70,10 @@ class Dataset:
             return cls(to_numpy(kernel), X, takes_part, OnMesh.of(mesh, X), monitor)
         X = X[np.arange(len(X))] if isinstance(X, SharedRows) else X
         if plan.shares_gram:
-            kernel, X = (
-                Lookup(gram_by_numpy(kernel, X, None, 0.0)),
-                np.arange(float(len(X)))[:, None],
-            )
+            whole = cls(kernel, X, takes_part, InPlace(len(X))).allowing(0.0)
+            geometry = whole.geometry(whole.tolerance, stored=True)
+            with_itself = geometry.between(geometry.stored, None, (len(X), len(X)))
+            kernel, X = Lookup(with_itself), np.arange(float(len(X)))[:, None]
         place = OneDevice(len(X), bucket(len(X))) if plan.padded_rows else InPlace(len(X))
         if isinstance(kernel, Lookup):
             kernel = Lookup(place.rows(place.scatter(kernel.matrix)))

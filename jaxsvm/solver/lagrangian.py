@@ -28,6 +28,7 @@ from jaxsvm.status import Status
 _FIRST_SIGMA, _GROWTH = 0.2, 2.0
 _QUICK_GROWTH = 8.0  # after an inner problem that took one step
 _ACCURACY = 0.1  # of the tolerance, since a hyperplane magnifies errors at distant rows
+_EXACT = 1e-7  # a slope or a step this far below its scale is rounding error
 _MOST_STEPS = 120  # ordinary data takes 15 to 70
 _CURVATURE = 0.3  # a step may end where the slope has turned up by this share of the first
 _BACKTRACKS = 12  # each shortens the step up to tenfold
@@ -142,8 +143,9 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
             violation, error = (
                 2 * largest(absolute(v))[0] / old.sigma for v in (new - old.centre, change)
             )
-            is_exact = (absolute(slope) <= 1e-7 * fall) | (error <= 1e-6 * goal.inner_tol)
+            is_exact = (absolute(slope) <= _EXACT * fall) | (error <= _EXACT * goal.inner_tol)
             solved = is_exact & (violation <= tol * goal.unit(unknowns[len(origin) :]))
+            # An inner problem need only be solved to about the size of its own move.
             moves_on = ~solved & (is_exact | (error < 1.5 * violation))
             growth = choose(old.tries == 0, _QUICK_GROWTH, _GROWTH)
             kept = old.centre, old.sigma, after.tries

@@ -13,6 +13,7 @@ from jaxsvm.status import Status
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+# A shorter fit is over before anyone would read a bar.
 _QUIET_SECONDS = 2.0
 _SHORTEST_CALL, _LONGEST_CALL = 0.25, 1.5  # seconds
 _Item = TypeVar("_Item")

@@ -23,6 +23,7 @@ AUTO = -1
 
 TINY_ROWS = 256  # up to here the whole Gram matrix is best, whatever the kernel or the budget
 _SMALL_VARIABLES = 1024  # beyond this, most of the whole Gram matrix would go unused
+_FLOAT32_VARIABLES = 700  # from here, a float32 matrix saves more than its float64 check costs
 _MANY = 8  # problems, from which NumPy is faster stepping them together than one at a time
 _BATCHED_VARIABLES = 2600  # beyond this, shrinking saves more than a batch or a stored matrix does
 _CACHE_WIDTH = 192  # with fewer features, a kernel row is cheaper to compute again than to store
@@ -221,7 +222,7 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
             in_numpy
             and fits
             and is_light
-            and (not is_small or (has_product_form(kernel) and variables > 700))
+            and (not is_small or (has_product_form(kernel) and variables > _FLOAT32_VARIABLES))
         ):
             return "batched"
         return "small" if is_small else "decomposition"
@@ -322,7 +323,8 @@ def _small(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan
 
 def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     variables, precision = shape.rows * shape.sides, _precision(kernel, settings)
-    # A batch of many is quicker in rounds, unless those would compute as many entries as it has.
+    # A batch of many is quicker in rounds, unless those would compute as many entries as its
+    # matrices have. A matrix that folds share may be larger. The sizes are the quickest measured.
     is_whole = variables <= 512 * shape.sharing**0.3 or shape.row_sets < _MANY
     is_whole = _chosen(settings.given.working_set, not is_whole) == 0
     working_set = 0 if is_whole else _working_set(160 if variables < 1000 else 224, shape, settings)
@@ -345,8 +347,11 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
     rows, devices, precision = shape.rows, max(1, settings.devices), _precision(kernel, settings)
     own_rows, retry = -(-rows // devices), has_product_form(kernel) and precision == "float64"
 
+    in_numpy = plan.engine == "numpy"  # where each round has a larger fixed cost
+
     # Sparse products are transposed, which takes twice as long if a row is a power of two long.
-    fetched = min(176 if shape.sparse else 128 if rows > 4096 else 64, rows)
+    fetched = 176 if shape.sparse else (128 if rows > 4096 else 64) * (2 if in_numpy else 1)
+    fetched = min(fetched, rows)
     fetched = -(-fetched // (2 * devices)) * 2 * devices
     row_bytes = own_rows * (4 if precision == "float32" else 8)
     cache_rows = min(rows + 2 * fetched, int(0.9 * plan.memory) // row_bytes)
@@ -363,8 +368,9 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
 
     # A cached block is gathered from all over memory, and costs more than a computed one.
     working_set = 256 if rows <= 2048 or cache_rows else 512 if rows <= 5120 else 1024
-    if plan.engine == "numpy" and not cache_rows:  # where a round has a larger fixed cost
-        working_set = 512 if rows * shape.sides <= 2560 else 768 if rows <= 50_000 else 1024
+    if in_numpy:
+        variables = rows * shape.sides
+        working_set = 512 if variables <= 2560 or cache_rows else 768 if variables <= 5120 else 1024
     plan = _with(
         plan,
         precision=precision,
@@ -382,7 +388,7 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
         # After float32 has failed, ADMM would seldom repay the time that it takes to compile.
         admm_tries=0 if retry and settings.traced else Plan.admm_tries,
         # NumPy subtracts one feature at a time, which on wide rows would outlast the fit.
-        certify_by_differences=not shape.sparse and (plan.engine == "xla" or shape.features <= 16),
+        certify_by_differences=not shape.sparse and plan.engine == "xla",
         # Kernel entries that take a quarter of a second.
         first_budget=4e8 / (1 + min(shape.features, 2000) // 50) if plan.engine == "xla" else 1.0,
     )
@@ -414,7 +420,7 @@ def _tall(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
         plan,
         engine="numpy",
         padded_rows=0,
-        working_set=min(rows, shape.rows // 2),
+        working_set=max(2, min(rows, shape.rows // 2)),
         fallback=fallback,
     )
 

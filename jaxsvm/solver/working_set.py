@@ -25,7 +25,9 @@ from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal
 
 _SHRINK = 0.01, 0.3  # the least and the most that a round leaves of its violation
+_LEAST_VIOLATOR = 0.005  # of the KKT violation; exploring smaller ones wastes places
 _STEPS = 4  # for each variable of a round; more would refine a set that is out of date
+_NO_STEPS = np.zeros(())
 
 
 class Point(NamedTuple):
@@ -61,7 +63,12 @@ def rows_of(coef: Array, chosen: Array) -> Array:
 
 
 def worst_violators(
-    qp: QP, point: Point, among: Array, count: int, explore: Condition = False, seed: Scalar = 0
+    qp: QP,
+    point: Point,
+    among: Array,
+    count: int,
+    explore: Condition = False,
+    seed: Scalar = _NO_STEPS,
 ) -> tuple[Array, Array]:
     """`count` of the up set, as many of the low set, and the others' share of the violation."""
     xp, coef = namespace(point), point.coef
@@ -76,7 +83,7 @@ def worst_violators(
     # sample of all violators takes far fewer moves.
     def shuffled() -> Array:
         keys = random_keys(priority.shape[-1], cast(Array, seed))
-        return xp.where(priority > 0.005, 2 + keys, priority)
+        return xp.where(priority > _LEAST_VIOLATOR, 2 + keys, priority)
 
     priority, chosen = top(select(explore, shuffled, priority), count)
     left_out = xp.maximum(priority[..., 0, -1], 0) + xp.maximum(priority[..., 1, -1], 0)

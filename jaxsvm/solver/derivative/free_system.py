@@ -27,7 +27,9 @@ from jaxsvm.sparse import Rows, SparseRows
 
 # Each size of block is compiled. The tiled factorisation skips the unused part, so it needs fewer.
 _SVD_SIZES, _CHOLESKY_SIZES = (128, 384, 1280, 4096), (1200, 4096)
+# Beyond this rank an SVD takes longer than the fit.
 _SVD_RANK = 1024
+# The tolerance is float32's. A system that needs more steps is reported as NaN.
 _CG_STEPS, _CG_TOLERANCE = 5000, 1e-7
 
 

@@ -18,7 +18,9 @@ from jaxsvm.backend.sparse_products import normal_matrix, scatter
 from jaxsvm.backend.types import Array
 from jaxsvm.sparse import Rows, SparseRows
 
+# A tile and its scaled copy stay in cache.
 _TILE_ENTRIES = 2**19
+# Float32 is quicker from this many features. Below this trace, its error is far below 1.
 _FLOAT32_WIDTH, _FLOAT32_TRACE = 32, 1e6
 
 # A function of a carry, a dense tile with a column for each row, the tile's first row, and a mask

@@ -26,12 +26,14 @@ from jaxsvm.solver.interior.kkt_system import Solve
 from jaxsvm.solver.qp import QP, SUM_ROUNDING, biases, masked_sums, restore_net_sum, restore_sums
 from jaxsvm.status import Status
 
+# Ordinary problems take 10 to 30 steps, and one with a very rare class over 100.
 MAX_ITERATIONS = 200
 _EPS = 2.0**-52
 _PATIENCE = 10  # steps without a better answer, once the duality gap is negligible
 # The Newton systems get a ridge, relative to K's diagonal. It moves no solution, but below about
 # 1e-14 their rounding errors grow from step to step. It is raised when a factorisation fails.
 _FIRST_RIDGE, _LAST_RIDGE = 3e-13, 1e-4
+# The usual share of the way to a bound, which keeps the next system well scaled.
 _TO_BOUNDARY = 0.995
 _NEAR = 1e-6  # the fraction of the first duality gap below which rounding starts
 _MIRRORED = 1e-10  # relative: above the rounding error of a start, which comes from long sums
@@ -110,7 +112,7 @@ class State(NamedTuple):
 class _Direction(NamedTuple):
     """A Newton direction towards slack * dual = aim. Slacks and duals change by relative rates."""
 
-    aim: Array
+    goal: Array
     coef: Array
     weights: Array
     bias: Array
@@ -194,8 +196,8 @@ def step(algebra: Algebra, qp: QP, state: State, tol: Scalar) -> State:
     xp = namespace(state.ridge)
     old, c = state.iterate, row_sums(state.iterate.coef)
     neg_gradient = qp.linear_term - algebra.scores(c, old.weights)
-    noise_floor = _SCORE_ROUNDING * (state.term_size + absolute(old.bias).max())
-    stiffness = row_sums(xp.where(old.dual > 0, (old.dual + noise_floor) / old.slack, 0))
+    least_dual_size = _SCORE_ROUNDING * (state.term_size + absolute(old.bias).max())
+    stiffness = row_sums(xp.where(old.dual > 0, (old.dual + least_dual_size) / old.slack, 0))
     scaling = xp.where(stiffness > 0, 1 / (stiffness + state.ridge * algebra.light_diagonal), 0)
     solve = algebra.factor(qp, scaling)
     mismatch = algebra.weights(c) + algebra.base_weights - old.weights
@@ -304,21 +306,21 @@ def _direction(
     right = neg_gradient - qp.spread(point.bias)
     deficit = qp.total - qp.sums(point.coef)
 
-    def towards(aim: Array) -> _Direction:
-        pull = aim * inverse_slack
+    def towards(goal: Array) -> _Direction:
+        pull = goal * inverse_slack
         coef, weights, bias = solve(right + pull[0] + pull[1], mismatch, deficit)
         slack_rate = coef * inverse_slack
-        dual_rate = xp.where(bounded, aim / products - 1 - slack_rate, 0)
+        dual_rate = xp.where(bounded, goal / products - 1 - slack_rate, 0)
         reach = -1 / xp.minimum(slack_rate, dual_rate).min(initial=-0.5)
-        return _Direction(aim, coef, weights, bias, slack_rate, dual_rate, reach)
+        return _Direction(goal, coef, weights, bias, slack_rate, dual_rate, reach)
 
     def products_after(direction: _Direction, length: Array) -> Array:
         return products * (1 + length * direction.slack_rate) * (1 + length * direction.dual_rate)
 
     # One loop serves the predictor and all correctors, so that the solve is compiled once.
     def correct(count: Array, carry: tuple) -> tuple:
-        best, aim, centre = carry
-        trial = towards(aim)
+        best, goal, centre = carry
+        trial = towards(goal)
         best = choose((count < 2) | (trial.reach > best.reach), trial, best)
         length = xp.minimum(1, best.reach)
         pairs, gap, gap_after = masked_sums(
@@ -329,7 +331,7 @@ def _direction(
         mehrotra = centre - products * best.slack_rate * best.dual_rate
         ahead = products_after(best, xp.minimum(1, 1.5 * length + 0.1))
         nudge = xp.maximum(xp.clip(ahead, 0.1 * centre, 10 * centre) - ahead, -10 * centre)
-        return best, xp.where(count == 0, mehrotra, best.aim + nudge), centre
+        return best, xp.where(count == 0, mehrotra, best.goal + nudge), centre
 
     zero = xp.zeros_like(products)
     blank = _Direction(zero, point.coef, point.weights, point.bias, zero, zero, xp.zeros(()))

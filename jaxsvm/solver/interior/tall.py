@@ -102,11 +102,11 @@ def _judge(problem: Problem, coef: Array, scores: Array, steps: Array, failure: 
 
 
 def _solutions(
-    problem: Problem, monitor: Monitor, rough: Solution | None = None
+    problem: Problem, monitor: Monitor, first: Solution | None = None
 ) -> Iterator[Solution]:
     """The sample's solution, which oversteps the bounds, and then ever better feasible ones.
 
-    Given the first as `rough`, they start after it. They end without a final one if a part is
+    Given the first as `first`, they start after it. They end without a final one if a part is
     stopped, or if only the whole will do, as when no hyperplane beats a constant, and so most rows
     lie on the margin.
     """
@@ -131,7 +131,7 @@ def _solutions(
 
     rows, part = _sample(qp, size)
     sample = X[rows] - origin
-    if rough is None:
+    if first is None:
         found, weights, scores = solve_and_score(sample, part)
         coef, bias = np.zeros_like(qp.linear_term), found.bias - origin @ weights
         coef[:, rows] = found.coef
@@ -142,8 +142,8 @@ def _solutions(
         if _is_within(qp, coef):
             gap = _judge(problem, coef, scores, found.info.steps, code).info.duality_gap
         info = found.info.replace(code=code, duality_gap=gap)
-        rough = found._replace(coef=coef, scores=scores, bias=bias, safe_bias=bias, info=info)
-        yield rough
+        first = found._replace(coef=coef, scores=scores, bias=bias, safe_bias=bias, info=info)
+        yield first
 
     # An error in the hyperplane moves the score of a far row more than that of a near one.
     inverse = np.nan_to_num(1 / np.mean(sample * sample, 0), posinf=0)
@@ -152,8 +152,8 @@ def _solutions(
     )
 
     # Each variable has one bound at 0. `side` is 1 if it is expected at the other, or else -1.
-    far, steps, slack = qp.lower + qp.upper, rough.info.steps, np.inf
-    pull, best = np.sign(far) * (qp.linear_term - rough.scores - qp.spread(rough.bias)), rough
+    far, steps, slack = qp.lower + qp.upper, first.info.steps, np.inf
+    pull, best = np.sign(far) * (qp.linear_term - first.scores - qp.spread(first.bias)), first
     side = np.where((pull > 0) & np.isfinite(far), 1, -1)
     for _ in range(_ROUNDS):
         slack = np.minimum(slack, np.where(far == 0, np.inf, side * pull).min(0) / reach)
