@@ -158,7 +158,7 @@ def prepare(
     checks, names = Checks(), feature_names(X)
     X = by_rows(as_rows(X))
     if getattr(mesh, "is_multi_process", False):
-        X, y, sample_weight = _with_other_processes(X, y, sample_weight, checks)
+        X, y, sample_weight = _with_other_processes(X, y, sample_weight)
     rows, width = X.shape
     if rows == 0 or width == 0:
         raise ValueError(f"X has no {'features' if rows else 'rows'}: its shape is {X.shape}.")
@@ -191,13 +191,15 @@ def prepare(
 
 
 def _with_other_processes(
-    X: Matrix, y: Vector | None, weight: Vector | None, checks: Checks
+    X: Matrix, y: Vector | None, weight: Vector | None
 ) -> tuple[SharedRows, np.ndarray | None, np.ndarray]:
     """Every process gets all labels and weights, and keeps only its own rows of X."""
     if not isinstance(X, np.ndarray) or len(X) == 0:
         raise ValueError("With a mesh of several processes, each needs some dense, concrete rows.")
     y = None if y is None else joined(as_vector(np.asarray(y), "y", len(X)))
-    weight = np.ones(len(X)) if weight is None else checks.vector(weight, "sample_weight", len(X))
+    # The values are checked once they are joined, so that all processes raise the same error.
+    weight = np.asarray(1.0 if weight is None else weight, float)
+    weight = as_vector(weight, "sample_weight", len(X)) if weight.ndim else np.full(len(X), weight)
     return SharedRows(X), y, joined(weight)
 
 

@@ -118,7 +118,7 @@ def test_problems_larger_than_the_working_set_agree(task, name, data):
 def test_problems_larger_than_the_cache_agree(engine, data, C):
     X, y = data
     kernel, gram = KERNELS["rbf"](1 / X.var() / X.shape[1])
-    options = {"memory_budget": 400_000, "plan": jaxsvm.Plan(engine=engine)}
+    options = {"memory_budget": 500_000, "plan": jaxsvm.Plan(engine=engine)}
     model = fit_svc(kernel, X, y, C=C, tol=TOL, **options)
     assert 0 < jaxsvm.plan_fit(kernel, X, y, **options).cache_rows < len(model.support)
     assert_agrees(model, gram, X, y, C=C)

@@ -115,5 +115,5 @@ def test_memory_maps_level_off_over_many_shapes():
         return Path("/proc/self/maps").read_bytes().count(b"\n")
 
     most = compiled.MOST_PROGRAMS
-    full = maps_after(range(1, most + 9))
-    assert maps_after(range(most + 9, 2 * most)) < full + most / 2  # each would keep several
+    full = maps_after(range(100, 100 + most))
+    assert maps_after(range(200, 232)) < full + 32  # each would keep several

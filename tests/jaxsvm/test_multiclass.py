@@ -93,11 +93,11 @@ def test_more_classes_compile_no_more(strategy, compilations):
         functools.partial(f, compile=True) for f in (jaxsvm.fit_svc, jaxsvm.predict)
     )
 
-    assert count(3) >= count(12)
+    first = count(3)
+    assert first > 0 and first >= count(12)
     compilations.clear()
     fit_svc(Fresh(0.1), *blobs(20), multiclass=strategy)
     assert compilations == []
-    assert count(5) > 0
 
 
 @pytest.mark.parametrize("strategy", ["ovo", "ovr"])
