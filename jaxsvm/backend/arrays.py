@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import DTypeLike
 
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.sparse_rows import SparseRows, is_sparse
@@ -151,15 +152,20 @@ def pad_rows(X: Array | SparseRows, count: int) -> Array | SparseRows:
     """Concrete rows, then copies of the last up to `count`: a real row suits any kernel."""
     if isinstance(X, SparseRows):
         return X[np.minimum(np.arange(count), len(X) - 1)]
-    size = count * math.prod(X.shape[1:]) * X.dtype.itemsize
-    if size < _SHARED_BYTES and len(X):
+    if count * math.prod(X.shape[1:]) * X.dtype.itemsize < _SHARED_BYTES and len(X):
         return X.take(np.arange(count), axis=0, mode="clip")
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    padded = raw[start : start + size].view(X.dtype).reshape(count, *X.shape[1:])
+    padded = aligned_empty((count, *X.shape[1:]), X.dtype)
     padded[: len(X)] = X
     padded[len(X) :] = X[-1] if len(X) else 0
     return padded
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """`np.empty`, in memory that compiled code can read without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def pad_zeros(values: Array, count: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """exp in the form that is fastest on each engine, for the loops where a fit spends most time.
 
-For XLA that is a polynomial: with the sum that follows it, it is up to twice as fast on a CPU.
+For XLA on a CPU that is a polynomial: with the sum that follows it, it is up to twice as fast.
 """
 
 import functools
@@ -23,6 +23,10 @@ def fast_exp(x: Array) -> Array:
     """
     if not is_traced(x):
         return np.exp(x, out=x)  # type: ignore[arg-type]
+    return lax.platform_dependent(x, cpu=_by_polynomial, default=jnp.exp)
+
+
+def _by_polynomial(x: Array) -> Array:
     limits = jnp.finfo(x.dtype)
     bias, integer = limits.maxexp - 1, np.dtype(f"int{limits.bits}")
     power = x * (1 / math.log(2))

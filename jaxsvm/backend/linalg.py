@@ -64,13 +64,14 @@ def plain_product(X: Array) -> Callable[[Array, Array], Array]:
     return matmul if is_traced(X) else np.dot
 
 
-def marked_gram(X: Array, marked: Array) -> Array:
-    """XᵀX over the marked rows."""
+def marked_gram(X: Array, marked: Array, enough: int) -> Array:
+    """XᵀX over the marked rows. NumPy estimates it from an even sample of at least `enough`."""
     if is_traced(X, marked):
         return matmul(X.T * marked[None], X)
-    rows = X.compress(marked, 0)
+    index = marked.nonzero()[0]
+    rows = X.take(index[:: len(index) // enough or 1], 0)
     # With two arrays NumPy avoids BLAS's symmetric product, which wakes its threads at any size.
-    return matmul(rows.T, rows.copy())
+    return matmul(rows.T, rows * (len(index) / max(len(rows), 1)))
 
 
 def squared_lengths(X: Array) -> Array:
@@ -122,7 +123,9 @@ def inverse(matrix: Array) -> Array:
 def inverse_cholesky(K: Array, ridge: Scalar) -> Array:
     """The lower triangular W for which Wᵀ W is the inverse of K + ridge I."""
     if is_traced(K):
-        return _inverse_cholesky_by_panels(K, ridge)
+        return lax.platform_dependent(
+            K, ridge, cpu=_inverse_cholesky_by_panels, default=_by_library
+        )
     size = len(K)
     if size <= _PANEL:
         return np.tril(inverse(cholesky(K + ridge * np.eye(size, dtype=K.dtype))))
@@ -133,6 +136,11 @@ def inverse_cholesky(K: Array, ridge: Scalar) -> Array:
     second = W[half:, half:] = inverse_cholesky(K[half:, half:] - factor @ factor.T, ridge)
     W[half:, :half] = -second @ (factor @ first)
     return W
+
+
+def _by_library(K: Array, ridge: Scalar) -> Array:
+    identity = jnp.eye(len(K), dtype=K.dtype)
+    return solve_lower(cholesky(K + ridge * identity), identity)
 
 
 def _inverse_cholesky_by_panels(K: Array, ridge: Scalar) -> Array:

@@ -1,6 +1,8 @@
 """Float64 inside a caller's transforms, whether or not `jax_enable_x64` is on."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 
 import jax
@@ -9,6 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxsvm.backend import forks
+from jaxsvm.backend.engine import any_in_batch
 from jaxsvm.backend.types import Tree
 
 
@@ -35,7 +38,7 @@ def through_float64(function: Callable[..., Tree]) -> Callable[..., Tree]:
         results = function([array.astype(float) for array in floats], *rest)
         return jax.tree.map(lambda result: result.astype(np.float32), results)
 
-    wrapped = jax.custom_jvp(in_float64(widened, lambda _: True))
+    wrapped = jax.custom_jvp(in_float64(widened, lambda _: sys.maxsize))
 
     @wrapped.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
@@ -53,13 +56,13 @@ def through_float64(function: Callable[..., Tree]) -> Callable[..., Tree]:
 
 
 def in_float64(
-    function: Callable[..., Tree], lockstep: Callable[[list[bool]], bool]
+    function: Callable[..., Tree], together: Callable[[list[bool]], int]
 ) -> Callable[..., Tree]:
     """Wrap a function, never differentiated, so that it is always traced with x64 on.
 
     The context manager alone is not enough: `vmap` of a `jit` traces the function again, after the
-    context has ended. `lockstep` is told which arguments are batched, and says whether to vectorise
-    the batch or to run its members in turn, which suits loops whose lengths differ.
+    context has ended. `together` is told which arguments are batched, and says how many members to
+    vectorise at a time. 1 runs them in turn, which suits branches, and loops whose lengths differ.
     """
 
     @custom_vmap
@@ -68,7 +71,7 @@ def in_float64(
             return function(*args)
 
     @wrapped.def_vmap
-    def _(_size: int, batched: list[Tree], *args: Tree) -> tuple[Tree, Tree]:
+    def _(size: int, batched: list[Tree], *args: Tree) -> tuple[Tree, Tree]:
         flags = jax.tree.leaves(batched)
 
         def mapped(*args: Tree) -> Tree:
@@ -79,10 +82,35 @@ def in_float64(
                 return function(*jax.tree.unflatten(structure, merged))
 
             own = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
-            together = lockstep([any(jax.tree.leaves(argument)) for argument in batched])
-            return jax.vmap(member)(own) if together else lax.map(member, own)
+            most = together([any(jax.tree.leaves(argument)) for argument in batched])
+            return _in_groups(member, own, size, most)
 
-        result = in_float64(mapped, lockstep)(*args)
+        result = in_float64(mapped, together)(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return wrapped
+
+
+def _in_groups(function: Callable[[Tree], Tree], batch: Tree, size: int, most: int) -> Tree:
+    """`vmap` of up to `most` members at a time. `lax.map` would compile its remainder apart."""
+    if most <= 1:
+        return lax.map(function, batch)
+    if size <= most:
+        return jax.vmap(function)(batch)
+    groups = -(-size // most)
+    index = np.minimum(np.arange(groups * -(-size // groups)), size - 1).reshape(groups, -1)
+    results = lax.map(jax.vmap(function), jax.tree.map(lambda leaf: leaf[index], batch))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], results)
+
+
+def rarely(condition: Array, function: Callable[..., Tree], first: Tree, *rest: Tree) -> Tree:
+    """`function(first, *rest)` if the condition holds, and otherwise `first`.
+
+    Under `vmap`, `cond` would call it for every member. This calls it in turn where it is needed.
+    """
+
+    def if_needed(condition: Array, *args: Tree) -> Tree:
+        return lax.cond(condition, function, lambda first, *_: first, *args)
+
+    in_turn = functools.partial(in_float64(if_needed, lambda _: 1), condition)
+    return lax.cond(any_in_batch(condition), in_turn, lambda first, *_: first, first, *rest)

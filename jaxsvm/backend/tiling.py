@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.backend.arrays import add_entries, map_rows, take
+from jaxsvm.backend.arrays import add_entries, aligned_empty, map_rows, take
 from jaxsvm.backend.engine import is_traced, map_members, member, unstack
 from jaxsvm.backend.linalg import NARROW
 from jaxsvm.backend.sparse_rows import is_sparse
@@ -58,7 +58,7 @@ def tiling(X: Tree, rows: Scalar, columns: Scalar, compiled: Tiling, traced: boo
 
 def is_wide(X: Tree) -> bool:
     """Whether products of these rows do better on BLAS's own threads than on the pool."""
-    return not is_sparse(X) and X.shape[-1] + 2 > NARROW
+    return X is not None and not is_sparse(X) and X.shape[-1] + 2 > NARROW
 
 
 def _even_part(count: int, most: int, multiple: int = 1) -> int:
@@ -216,7 +216,9 @@ def by_row_tiles(function: Callable[[Tree], Tree], X: Tree) -> Tree:
     return map_tiles(function, X, Tiling(_ENTRIES // 4 // X.shape[1] + 1, 0, threads=True))
 
 
-def map_batch(function: Callable[[Tree], Array], batch: Tree, entries: int, X: Tree) -> Array:
+def map_batch(
+    function: Callable[[Tree], Array], batch: Tree, entries: int, X: Tree = None
+) -> Array:
     """`function` of each member of a batch, where each computes about `entries` kernel values.
 
     The function must accept a batch too, unless the rows X are sparse: NumPy gives it a tile's
@@ -257,7 +259,7 @@ def fill_matrix(
     That is symmetric to rounding error, or if asked `exactly`.
     """
     symmetric, right = right is None, left if right is None else right
-    matrix: np.ndarray = np.empty((_length(left), _length(right)), dtype)
+    matrix = aligned_empty((_length(left), _length(right)), dtype)
 
     def fill_band(start: int) -> None:
         columns = slice(start, start + tiles.width)

@@ -19,9 +19,9 @@ from jaxsvm.fit.folds import assign_folds, draw_keys
 from jaxsvm.fit.formulations import Formulation
 from jaxsvm.fit.multiclass import Split
 from jaxsvm.fit.paths import Outcome, fit_paths
-from jaxsvm.fit.problems import is_indefinite
 from jaxsvm.fit.sigmoids import fit_sigmoids, has_small_class, sharpen
 from jaxsvm.fit.training import Options, Training
+from jaxsvm.kernels.checks import is_indefinite
 from jaxsvm.model import Model
 from jaxsvm.model.scoring import binary_scores, rows_at_a_time
 from jaxsvm.status import FitInterrupted, Status
@@ -30,9 +30,8 @@ from jaxsvm.validation import Checks
 _FOLDS = 5  # as in LIBSVM
 # The sharpness is one number, which a sample of this size sets well. All its scores are held.
 _SAMPLE_ROWS, _SAMPLE_SCORES = 2048, 1 << 21
-_COSTLY_PROBLEMS = (
-    64  # from here, coupling those rows would take as long as a fit, so a quarter serves
-)
+_COSTLY_PROBLEMS = 32  # from here, coupling those rows would take as long as a fit
+_SAMPLE_CLASSES = 16  # the sample has at most the rows of so many average classes, for that reason
 
 
 def fit_calibrated(
@@ -69,6 +68,7 @@ def calibrate(
     keys = draw_keys(training.weight, seed)
     fold = assign_folds(training.y, keys, _FOLDS)
     size = _SAMPLE_ROWS // (4 if split.n_problems >= _COSTLY_PROBLEMS else 1)
+    size = min(size, _SAMPLE_CLASSES * training.n_rows // split.n_classes)
     size = min(size, _SAMPLE_SCORES // split.n_problems) if split.strategy else 0
     sample = namespace(keys).argsort(keys)[:size]
     options = dataclasses.replace(options, warm_start=None)
@@ -115,7 +115,7 @@ def _on_host(
     held_out = _own_scores(split, np.zeros((1, split.n_problems)), y[:1]).repeat(len(y), 0)
     sampled = np.zeros((len(sample), split.n_problems))
 
-    def score_fold(index: int, _: int, fold_model: Model, __: object) -> None:
+    def score_fold(index: int, _: int, fold_model: Model, *__: object) -> None:
         for rows, scores in _score_batches(
             fold_model, training, np.flatnonzero(fold == index), options
         ):
@@ -130,7 +130,9 @@ def _on_host(
         None if is_indefinite(training.kernel) else fitting.coefficients_of(model, training, split)
     )
     shortfalls = _shortfalls(
-        fit_paths(formulations, trainings, split, float(tol), options, score_fold, start)
+        fit_paths(
+            formulations, trainings, split, float(tol), options, None, score_fold, start=start
+        )
     )
     if any(status == Status.TIME_LIMIT for status, _ in shortfalls):  # some fits may not have begun
         return None, [Shortfall(Status.TIME_LIMIT, "No probabilities: the time limit came first.")]

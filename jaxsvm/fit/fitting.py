@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsvm.backend import compiled
+from jaxsvm.backend import compiled, devices
 from jaxsvm.backend.arrays import bincount, to_ambient
 from jaxsvm.backend.engine import is_traced, map_members, member, namespace, under_transform
 from jaxsvm.backend.types import Array, Scalar
@@ -19,7 +19,8 @@ from jaxsvm.kernels.split_rows import AnyRows, SplitRows
 from jaxsvm.model import Model, support_vectors_of
 from jaxsvm.solver import derivative
 from jaxsvm.solver.monitor import Monitor
-from jaxsvm.solver.plan import Plan, make_plan
+from jaxsvm.solver.plan import Plan
+from jaxsvm.solver.planner import make_plan
 from jaxsvm.sparse import Rows
 from jaxsvm.status import FitInfo, FitInterrupted, Status
 from jaxsvm.validation import Checks
@@ -115,6 +116,7 @@ def _fit_traced(
 ) -> Model:
     if options.time_limit is not None or options.mesh is not None:
         raise ValueError("time_limit and mesh need concrete arrays, outside any JAX transform.")
+    devices.require_float64()
     kernel, rows = training.solver_input()
     X = for_transform(kernel, cast(Rows, rows))  # only a mesh shares rows among processes
     given = formulation, kernel, X, training.y, training.weight

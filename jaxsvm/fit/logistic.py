@@ -8,6 +8,7 @@ from jaxsvm.backend.engine import namespace, stop_gradient, while_loop
 from jaxsvm.backend.types import Array
 
 _MAX_STEPS = 100  # a guard: about ten are needed
+_SURE = 20.0  # a logit whose chance of being wrong is 2e-9, and whose derivatives cannot overflow
 _ROUNDING = 64  # a loss may rise by this many roundings, since it is a long sum
 
 
@@ -90,9 +91,9 @@ def _newton_step(regression: Regression, groups: Groups, line: Array, fit_interc
     """The inverse Hessian times the gradient. A parameter without effect does not move."""
     xp, (x, target, weight, prior_weight, prior_mode) = namespace(regression), regression
     logits = groups.spread(line[0]) * x + groups.spread(line[1])
-    softplus = xp.logaddexp(0, logits)
-    error = weight * (xp.exp(logits - softplus) - target)
-    curvature = weight * xp.exp(logits - 2 * softplus)
+    odds = xp.exp(-xp.clip(logits, -_SURE, _SURE))
+    p = 1 / (1 + odds)
+    error, curvature = weight * (p - target), weight * p * (odds * p)
 
     gradient, hessian = groups.total(error * x), groups.total(curvature * x * x)
     if prior_weight is not None:

@@ -10,6 +10,11 @@ from jaxsvm.backend.types import Array
 from jaxsvm.fit.training import Training
 from jaxsvm.model import CLASSIFIERS
 from jaxsvm.model.voting import opponents, pairs
+from jaxsvm.solver.matrices import Layout
+
+_RUN_COST = 6  # entries that take a step as long as the start of a run does
+_MOST_PADDED = 1.25  # times the rows, for which the plan leaves room
+_LONGEST_RUN = 256  # beyond it, there is nothing to gain
 
 
 @dataclass(frozen=True)
@@ -76,24 +81,57 @@ class RowSets:
     def __init__(self, split: Split, y: Array, takes_part: Array) -> None:
         self.by_pair, self._order = split.strategy == "ovo", np.flatnonzero(takes_part)
         self.is_whole = not self.by_pair and len(self._order) == len(y)
-        self.sizes = np.array([len(self._order)])
+        self.sizes = self._counts = np.array([len(self._order)])
         if self.by_pair:
             own = y[self._order]
             self._sides, self._order = split.sides, self._order[np.argsort(own, kind="stable")]
             self._counts = np.bincount(own, minlength=split.n_classes)
             self.sizes = self._counts[self._sides[0]] + self._counts[self._sides[1]]
 
-    def rows(self, sets: np.ndarray, length: int) -> np.ndarray:
-        """The rows of these sets in rising order, each padded to `length` with its last."""
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """That with the best length of run. Long runs are quicker to read, but need padding."""
         if not self.by_pair:
-            return self._order.take(np.arange(length), mode="clip")[None]
-        places = np.minimum(np.arange(length), self.sizes[sets, None] - 1)
-        first, second = (side[sets, None] for side in self._sides)
-        starts, counts = np.cumsum(self._counts) - self._counts, self._counts[first]
-        places = places + np.where(places < counts, starts[first], starts[second] - counts)
-        rows = self._order.take(places, mode="clip")
-        is_real = np.arange(length) < self.sizes[sets, None]
-        return np.sort(np.where(is_real, rows, rows.max(1, keepdims=True)))
+            return Layout(self._order, len(self._order))
+        lengths = np.arange(1, min(self._counts.max(), _LONGEST_RUN) + 1)
+        padded = _round_up(self._counts[:, None], lengths)
+        totals, most = padded.sum(0), max(_MOST_PADDED * len(self._order), 1024)
+        length = (
+            int(np.where(totals <= most, totals**2 * (1 + _RUN_COST / lengths), np.inf).argmin())
+            + 1
+        )
+        padded = padded[:, length - 1]
+        own = np.arange(len(padded)).repeat(padded)
+        rank = np.arange(len(own)) - (np.cumsum(padded) - padded)[own]
+        return Layout(self._row(own, rank), length)
+
+    def rows(self, sets: np.ndarray, least: int, in_runs: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of these sets, padded to at least `least`, and the mask of the real ones.
+
+        They are class by class, and `in_runs` of the layout if that is asked for.
+        """
+        if not self.by_pair:
+            places = np.arange(max(len(self._order), 0 if self.is_whole or in_runs else least))
+            return self._order.take(places, mode="clip")[None], places[None] < len(self._order)
+        run, (first, second) = self.layout.run_length if in_runs else 1, self._sides
+        first, second, padded = first[sets, None], second[sets, None], _round_up(self._counts, run)
+        length = max(int((padded[first] + padded[second]).max()), least, 1)
+        places = np.arange(length + -length % run)
+        is_first = places < padded[first]
+        own, rank = np.where(is_first, first, second), places - ~is_first * padded[first]
+        is_real = rank < self._counts[own]
+        # Past its end, a set repeats the first run of the layout.
+        spare = self.layout.order[places % run] if in_runs else self._row(own, rank)
+        return np.where(rank < padded[own], self._row(own, rank), spare), is_real
+
+    def _row(self, own: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        """The row of this rank in each class, or else its last."""
+        ends = np.cumsum(self._counts)[own]
+        return self._order.take(np.minimum(ends - self._counts[own] + rank, ends - 1), mode="clip")
+
+
+def _round_up(count: np.ndarray, unit: np.ndarray | int) -> np.ndarray:
+    return -(-count // unit) * unit
 
 
 def split_task(task: str, training: Training, strategy: str = "ovo") -> Split:

@@ -18,12 +18,12 @@ from jaxsvm.backend.types import Array
 from jaxsvm.fit.formulations import Fitted, Formulation, read
 from jaxsvm.fit.multiclass import RowSets, Split
 from jaxsvm.fit.training import Options, Training
-from jaxsvm.kernels import Kernel, Sigmoid
-from jaxsvm.kernels.base import as_number
+from jaxsvm.kernels.checks import is_indefinite
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.drivers import Solver, start_at
 from jaxsvm.solver.monitor import Monitor
-from jaxsvm.solver.plan import Plan, make_plan, work_in_entries
+from jaxsvm.solver.plan import Plan
+from jaxsvm.solver.planner import make_plan, work_in_entries
 from jaxsvm.solver.problem import Start
 from jaxsvm.solver.qp import QP, net
 from jaxsvm.solver.result import Goal, Solution
@@ -70,6 +70,7 @@ def plan_batches(
             else (sizes[waiting] * _SIZE_RATIO >= rows).sum()
         )
         shape = training.shape(formulation.sides, max(rows, 1), int(count), sharing, repeats)
+        shape = shape._replace(all_sets=len(sizes))
         plan = make_plan(training.kernel, shape, settings)
         if (
             plan.padded_rows
@@ -93,29 +94,36 @@ def solve_problems(
     options: Options,
     monitor: Monitor,
     earlier: Array | None = None,
+    calls: int = 1,
 ) -> list[list[Solved]]:
     """Solve each training with each formulation, from the `earlier` coefficients if there are any.
 
-    The trainings differ only in their weights, and the formulations only in C.
+    The trainings differ only in their weights, and the formulations only in C. `calls` is how
+    many such calls will share any compiled code.
     """
     training, weights = trainings[0], np.array([training.weight for training in trainings])
     takes_part = cast(np.ndarray, weights.any(0))
     row_sets, (kernel, X) = RowSets(split, training.y, takes_part), training.solver_input()
     batches = plan_batches(
-        formulations[0], training, split, options, len(trainings), len(formulations), row_sets
+        formulations[0],
+        training,
+        split,
+        options,
+        len(trainings),
+        calls * len(formulations),
+        row_sets,
     )
     results = _Results(len(trainings), len(formulations), training.n_rows, split)
     datasets: dict[tuple[bool, ...], Dataset] = {}
 
     def solve_batch(batch: Batch) -> None:
         (plan, sets), dataset = batch, datasets[batch.plan.placement]
-        sizes = row_sets.sizes[sets]
-        rows = row_sets.rows(
-            sets, max(sizes.max(), plan.working_set // 2 * (not row_sets.is_whole), 1)
-        )
+        rows, is_real = row_sets.rows(sets, plan.working_set // 2, in_runs=plan.shares_gram)
+        if plan.shares_gram:
+            dataset.layout = row_sets.layout
         if not row_sets.is_whole:
             dataset = dataset.subset(rows if plan.has_batch_axis else rows[0], plan)
-        solver, is_real = Solver(dataset, plan), np.arange(rows.shape[1]) < sizes[:, None]
+        solver = Solver(dataset, plan)
         for fold, index in _members(sets, row_sets.by_pair, len(trainings), split, plan):
             own, real = (part.repeat(len(fold) // len(sets), 0) for part in (rows, is_real))
             y, column = training.y[own], split.column(index, training.y[own])
@@ -140,8 +148,9 @@ def solve_problems(
 def _running(plan: Plan, training: Training, rows: int) -> Iterator[None]:
     """The device for problems of this size. Overflow is reported by the fit, not by NumPy."""
     features = mean_row_length(training.X)
-    entries = work_in_entries(training.kernel, rows, features)
-    placed = devices.placed(entries, features) if plan.is_compiled else contextlib.nullcontext()
+    placed = devices.on_host() if plan.compiles_steps else contextlib.nullcontext()
+    if plan.is_compiled:
+        placed = devices.placed(work_in_entries(training.kernel, rows, features), features)
     with placed, np.errstate(all="ignore"):
         yield
 
@@ -226,14 +235,6 @@ def _follow(
         yield j, read(formulation, qp, goal, solution), time.perf_counter() - began
 
 
-def is_indefinite(kernel: Kernel) -> bool:
-    """Whether the kernel is known to allow local optima, so that a fit depends on its start."""
-    negative = any(np.any(as_number(value) < 0) for _, value in kernel.parameters())
-    return (
-        negative or isinstance(kernel, Sigmoid) or any(map(is_indefinite, kernel.parts().values()))
-    )
-
-
 def _carry_over(old: QP, solution: Solution, qp: QP, ratio: float) -> Start:
     """A start from each converged solution, after the bounds grew by `ratio`.
 
@@ -243,6 +244,7 @@ def _carry_over(old: QP, solution: Solution, qp: QP, ratio: float) -> Start:
     converged = solution.info.converged
     coef = np.where(converged[:, None, None], solution.coef, 0)
     scores = np.where(converged[:, None], solution.scores, 0)
+    error = np.where(converged, solution.error, 0)
     if np.isfinite(ratio):
         gain, curvature = (old.linear_term * coef).sum((1, 2)), (net(coef) * scores).sum(1)
         grows = gain > curvature * (1 + ratio) / 2
@@ -250,4 +252,5 @@ def _carry_over(old: QP, solution: Solution, qp: QP, ratio: float) -> Start:
         grown = np.where(coef <= old.lower, qp.lower, coef * ratio)
         coef = np.where(grows[:, None, None], np.where(coef >= old.upper, qp.upper, grown), coef)
         scores = np.where(grows[:, None], scores * ratio, scores)
-    return start_at(qp, coef, converged, (net(coef), scores))
+        error = np.where(grows, error * ratio, error)
+    return start_at(qp, coef, converged, (net(coef), scores, error))

@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxsvm import sparse
-from jaxsvm.backend.arrays import bincount, by_rows
+from jaxsvm.backend import devices
+from jaxsvm.backend.arrays import ambient_float, bincount, by_rows
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.failures import stand_in
 from jaxsvm.backend.placement import check_mesh
@@ -21,7 +22,7 @@ from jaxsvm.kernels.checks import as_kernel, check_parameters
 from jaxsvm.kernels.precomputed import Lookup
 from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
-from jaxsvm.solver.plan import Plan, Settings, Shape
+from jaxsvm.solver.plan import ANY_PLAN, Plan, Settings, Shape
 from jaxsvm.validation import (
     DENSE_ENTRIES,
     Checks,
@@ -35,7 +36,6 @@ from jaxsvm.validation import (
     mean_row_length,
 )
 
-_ANY_PLAN = Plan()
 _DENSE_ENOUGH = 0.03  # of its entries, from which a sparse matrix is quicker made dense
 # How far a Gram matrix may differ from its transpose, relative to its largest entry. Float32 that
 # cancels, as for rows far from the origin, loses all but two or three digits.
@@ -81,17 +81,15 @@ class Options:
 
     def settings(self, rows: int, traced: bool = False) -> Settings:
         """What the plan needs to know."""
-        max_steps, devices = (
-            np.inf if traced else self.max_steps(rows),
-            0 if self.mesh is None else check_mesh(self.mesh).size,
-        )
         return Settings(
-            float(self.memory_budget),
-            max_steps,
-            self.compile,
-            traced,
-            devices,
-            self.plan or _ANY_PLAN,
+            memory=float(self.memory_budget),
+            max_steps=np.inf if traced else self.max_steps(rows),
+            compile=self.compile,
+            traced=traced,
+            devices=0 if self.mesh is None else check_mesh(self.mesh).size,
+            accelerator=traced and devices.platform() != "cpu",
+            in_float32=traced and ambient_float() == np.float32,
+            given=self.plan or ANY_PLAN,
         )
 
     def max_steps(self, rows: int) -> float:
@@ -129,7 +127,9 @@ class Training:
         X, has_rows = self.X, not isinstance(self.kernel, Precomputed)
         is_sparse = has_rows and (is_scipy(X) or isinstance(X, sparse.SparseRows))
         features = mean_row_length(X) if has_rows else 1
-        return Shape(rows, sides, features, is_sparse, row_sets, sharing, self.n_rows, repeats)
+        return Shape(
+            rows, sides, features, is_sparse, row_sets, sharing, self.n_rows, repeats=repeats
+        )
 
     def solver_input(self) -> tuple[Kernel, sparse.Rows | SharedRows]:
         if isinstance(self.kernel, Precomputed):

@@ -100,6 +100,14 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
     return _pair_by_pair(kernel, left, right)
 
 
+def rounded_block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance) -> Array:
+    """`block` of float64 features in float32, to four roundings."""
+    if type(left) is Factors and isinstance(kernel, RBF):  # exp is four times as quick in float32
+        negative = distances.negative_distances(left, right, as_number(kernel.gamma))
+        return fast_exp(negative.astype(np.float32))
+    return block(kernel, left, right, tolerance).astype(np.float32)
+
+
 def _divided(tolerance: Tolerance, factor: Scalar) -> Tolerance:
     if isinstance(tolerance, Method):
         return tolerance

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.kernels.base import Kernel, as_number, built_in_type, own_parameters, require_number
+from jaxsvm.kernels.inner_product import Sigmoid
 from jaxsvm.kernels.precomputed import Precomputed
 from jaxsvm.validation import Checks
 
@@ -38,3 +39,11 @@ def check_parameters(kernel: Kernel, n_features: int | None, checks: Checks) -> 
         checks.require(namespace(value).isfinite(value), name, "must be finite", value)
         if name != "coef0":
             checks.require(value >= 0, name, "must not be negative", value)
+
+
+def is_indefinite(kernel: Kernel) -> bool:
+    """Whether the kernel is known to allow local optima, so that a fit depends on its start."""
+    negative = any(np.any(as_number(value) < 0) for _, value in kernel.parameters())
+    return (
+        negative or isinstance(kernel, Sigmoid) or any(map(is_indefinite, kernel.parts().values()))
+    )

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsvm.backend.arrays import absolute
 from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.linalg import squared_lengths
 from jaxsvm.backend.types import Array, Tree
 
 # From binary scores, a calibration or None, and a multiclass strategy to a result for each class.
@@ -105,9 +106,9 @@ def _couple(wins: Array) -> Array:
     place, (first, second) = np.full((k, k), 2 * count), pairs(k)
     place[first, second], place[second, first] = np.arange(2 * count).reshape(2, count)
     chances = xp.hstack([wins, 1 - wins, xp.zeros((rows, 1), wins.dtype)])
-    beats, loses = chances[:, place], chances[:, place.T]
-    identity = np.eye(k, dtype=wins.dtype)[None]
-    Q = identity * (loses * loses).sum(2)[:, :, None] - beats * loses
+    diagonal = squared_lengths(chances.take(place.T, 1))
     # Adding ones makes Q definite, and leaves the minimiser of pQp with Σp = 1 as it is.
-    p = xp.maximum(xp.linalg.solve(Q + 1, xp.ones((rows, k, 1), wins.dtype))[..., 0], 0)
+    place = np.where(place == 2 * count, count + np.arange(k)[None], np.minimum(place, place.T))
+    Q = 1 + xp.hstack([wins * (wins - 1), diagonal]).take(place, 1)
+    p = xp.maximum(xp.linalg.solve(Q, xp.ones((rows, k, 1), wins.dtype))[..., 0], 0)
     return p / p.sum(1, keepdims=True)

@@ -117,21 +117,23 @@ def grid_search(
     compile = compile_option(compile, X)
     data = CrossValidation(task, kernels[0], X, y, sample_weight, class_weight, folds, seed)
     whole, splits, trainings = data.whole, data.splits, data.trainings(kernels)
-    X, y, weight = whole.X, data.y, data.weight
+    y, weight, only_scores = data.y, data.weight, score is None
     default = functools.partial(_r_squared if task in REGRESSORS else _accuracy, compile=compile)
     score = _checked(score) if score else default
 
-    def evaluate(i: int, _: int, model: Model, __: object) -> float:
+    def evaluate(i: int, _: int, model: Model, X: Matrix, __: object) -> float:
         test = data.test_rows(i)
         if np.any(model.info.code == Status.TIME_LIMIT):
             return np.nan
         if not weight[test].any():
             raise ValueError(f"The test rows of fold {i % len(splits)} have no weight.")
-        return float(score(model, X[test], y[test], weight[test]))
+        return float(score(model, X, y[test], weight[test]))
 
     options = Options(memory_budget, max_iter, time_limit, progress, compile=compile, plan=plan)
     split, tol = split_task(task, whole, multiclass), Checks().number(tol, "tol")
-    outcomes = fit_paths(formulations, trainings, split, tol, options, evaluate)
+    outcomes = fit_paths(
+        formulations, trainings, split, tol, options, data.test_rows, evaluate, only_scores
+    )
     report_failures(outcomes, ConvergenceWarning, ConvergenceWarning)
     scores = np.array([[outcome.value for outcome in path] for path in outcomes], float)
     scores = scores.reshape(len(kernels), len(splits), -1).swapaxes(1, 2)

@@ -139,6 +139,12 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         names = getattr(self, "feature_names_in_", None)
         self.model_ = model if names is None else model.replace(feature_names=tuple(names))
 
+    def _expect(self, X: Matrix) -> None:
+        """From now on take rows like X, which go straight to the model."""
+        self.__dict__.pop("feature_names_in_", None)
+        self.model_, self.n_features_in_ = self.model_.replace(feature_names=None), X.shape[1]
+        self._sparse, self._matrix_function = True, None
+
     def _options(self) -> dict[str, Any]:
         for name in self._flags:
             if not isinstance(flag := getattr(self, name), bool | np.bool_):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state, compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
@@ -52,7 +53,12 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 
     def score(self, X: Table, y: Vector, sample_weight: Vector | None = None) -> float:
         """The share of rows whose class is predicted."""
-        return super().score(X, plain_labels(y), sample_weight)
+        predicted, y = self.predict(X), plain_labels(y)
+        is_plain = type(y) is np.ndarray and y.shape == predicted.shape and sample_weight is None
+        # scikit-learn's checks take as long as a small fit, and have nothing to find in these.
+        if is_plain and np.asarray(y).dtype.kind == predicted.dtype.kind in "biuU":
+            return float(np.mean(predicted == y))
+        return accuracy_score(y, predicted, sample_weight=sample_weight)
 
     def _has_probabilities(self) -> bool:
         # "deprecated" is scikit-learn's default, and arrives with parameters copied from there.

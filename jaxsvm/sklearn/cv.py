@@ -37,7 +37,7 @@ from jaxsvm.sklearn.classifiers import SVC
 from jaxsvm.sklearn.kernel_parameter import KernelParameter, count_rows, kernel_of
 from jaxsvm.sklearn.regressors import SVR
 from jaxsvm.sklearn.routing import Metadata, Routed, Scorer, route, search_router, take_rows
-from jaxsvm.validation import Checks, Table, Vector
+from jaxsvm.validation import Checks, Matrix, Table, Vector
 
 _GAMMA_FACTORS = (0.1, 0.3, 1.0, 3.0)  # of gamma="scale", near which the best usually lies
 
@@ -239,9 +239,11 @@ class BaseGridSVM(BaseEstimator):
             progress=False,
             compile=settings["compile"],
         )
-        config = get_config()
+        config, only_scores = get_config(), _are_names(self.scoring) and "seed" not in settings
 
-        def evaluate(i: int, j: int, model: Model, shortfalls: list[Shortfall]) -> _Scored:
+        def evaluate(
+            i: int, j: int, model: Model, rows: Matrix, shortfalls: list[Shortfall]
+        ) -> _Scored:
             if "seed" in settings:
                 model, more = calibrate(
                     model, formulations[j], trainings[i], split, tol, options, settings["seed"]
@@ -251,7 +253,9 @@ class BaseGridSVM(BaseEstimator):
             estimator = copy.copy(templates[i // len(splits)])
             estimator.C = self.Cs[j]
             estimator._adopt(model)
-            held = _safe_indexing(X, test), _safe_indexing(targets, test)
+            if only_scores:
+                estimator._expect(rows)
+            held = rows if only_scores else _safe_indexing(X, test), _safe_indexing(targets, test)
             metadata = {name: take_rows(routed.score[name], test, len(y)) for name in scorers}
             with config_context(**config):  # it does not reach other threads by itself
                 scores, errors = _try_each(scorers, estimator, *held, metadata)
@@ -259,7 +263,9 @@ class BaseGridSVM(BaseEstimator):
 
         progress = None if self.verbose is None else bool(self.verbose)
         shown = dataclasses.replace(options, progress=progress)
-        paths = fit_paths(formulations, trainings, split, tol, shown, evaluate)
+        paths = fit_paths(
+            formulations, trainings, split, tol, shown, data.test_rows, evaluate, only_scores
+        )
         points = list(np.ndindex(len(formulations), len(grid)))
         return [{"C": self.Cs[j], **grid[k]} for j, k in points], [
             [path[j] for path in paths[k * len(splits) : (k + 1) * len(splits)]] for j, k in points
@@ -389,6 +395,14 @@ class SVRCV(RegressorMixin, BaseGridSVM):
         self.verbose = verbose
         self.max_iter = max_iter
         self.compile = compile
+
+
+def _are_names(scoring: Scoring) -> bool:
+    """Whether all scorers are scikit-learn's own, which ask only for predictions and scores."""
+    parts = scoring.values() if isinstance(scoring, dict) else scoring
+    if isinstance(parts, Collection) and not isinstance(parts, str):
+        return all(map(_are_names, parts))
+    return isinstance(scoring, str | None)
 
 
 def _scorers(estimator: BaseSVM, scoring: Scoring) -> dict[str, Scorer]:

@@ -20,10 +20,12 @@ from jaxsvm.kernels.distances import Method, Tolerance, product_error
 from jaxsvm.kernels.precomputed import Lookup
 from jaxsvm.kernels.tiles import origin_of
 from jaxsvm.solver.geometry import Geometry
+from jaxsvm.solver.matrices import Layout, Matrices
 from jaxsvm.solver.monitor import Monitor
 from jaxsvm.solver.plan import Plan
 from jaxsvm.sparse import Rows
 
+TABLE_ERROR = 2e-9  # in a float64 entry that will be rounded to float32, which adds far more
 _LIGHT_NUMBERS = 1 << 16  # NumPy makes the features of so few as fast as compiled code would
 
 
@@ -49,6 +51,8 @@ class Dataset:
         self.own: np.ndarray | None = None  # a subset's rows, with a first axis if it is a batch
         self.index: Array | None = None  # the same, as placed
         self.spare = threading.local()  # memory that the next problem on this thread may reuse
+        self.layout: Layout | None = None  # of the table that its subsets may share
+        self._table: np.ndarray | None = None
         self._features: dict[Method | None, Features] = {}
 
     @classmethod
@@ -69,11 +73,6 @@ class Dataset:
             assert mesh is not None
             return cls(to_numpy(kernel), X, takes_part, OnMesh.of(mesh, X), monitor)
         X = X[np.arange(len(X))] if isinstance(X, SharedRows) else X
-        if plan.shares_gram:
-            whole = cls(kernel, X, takes_part, InPlace(len(X))).allowing(0.0)
-            geometry = whole.geometry(whole.tolerance, stored=True)
-            with_itself = geometry.between(geometry.stored, None, (len(X), len(X)))
-            kernel, X = Lookup(with_itself), np.arange(float(len(X)))[:, None]
         place = OneDevice(len(X), bucket(len(X))) if plan.padded_rows else InPlace(len(X))
         if isinstance(kernel, Lookup):
             kernel = Lookup(place.rows(place.scatter(kernel.matrix)))
@@ -147,6 +146,16 @@ class Dataset:
             features = None if features is None else self.place.run(take, features, rows)
         given = self.kernel, whole._placed_rows, whole._origin, rows, count, features
         return Geometry(*given, method, self.tolerance, self.place.devices)
+
+    def shared_matrices(self, rounds: bool) -> Matrices:
+        """The matrix of each set of rows, within a table that is computed once."""
+        whole, layout = self.whole, self.whole.layout
+        assert layout is not None
+        if whole._table is None:
+            part = whole.allowing(TABLE_ERROR if rounds else 0.0)
+            geometry = part.geometry(part.tolerance, stored=False).replace(rounds=rounds)
+            whole._table = cast(np.ndarray, geometry.block(layout.order))
+        return Matrices.within(whole._table, layout, cast(np.ndarray, self.batch_index()))
 
     @functools.cached_property
     def _all_rows(self) -> Array:

@@ -4,12 +4,17 @@ import functools
 import math
 from typing import cast
 
+import jax
 import numpy as np
 from jax import lax
 
 from jaxsvm.backend.engine import add_axis, cond, map_members, member, namespace, with_members
-from jaxsvm.backend.placement import OnMesh
+from jaxsvm.backend.linalg import matmul
+from jaxsvm.backend.placement import InPlace, OnMesh
+from jaxsvm.backend.precision import rarely
+from jaxsvm.backend.tiling import map_batch
 from jaxsvm.backend.types import Array, Condition, Scalar, Tree
+from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.solver import batched, decomposition, lagrangian, small
 from jaxsvm.solver.dataset import Dataset
@@ -67,7 +72,7 @@ class Solver:
             self._data, self._cache = self.algorithm.prepare(dataset, self.plan)
             self._prepared_for = dataset.tolerance
         qp = QP._make([*(place.scatter(part) for part in qp[:4]), qp.total])
-        start = Start._make([*(place.scatter(part) for part in start[:3]), start.warm])
+        start = Start._make([*(place.scatter(part) for part in start[:3]), *start[3:]])
         problem, stop = Problem(self.plan, self._data, qp, goal), monitor.reason_to_stop()
         if self.plan.algorithm == "small" and self.plan.padded_rows and not stop:
             solution = place.run(solve_at_once, problem, start)  # each call would add a tenth
@@ -152,9 +157,11 @@ def solve_at_once(problem: Problem, start: Start, cache: Tree = None) -> Solutio
 
 
 def solve_traced(
-    dataset: Dataset, plan: Plan, qp: QP, goal: Goal, start: Start, data: Tree = None
+    kernel: Kernel, X: Rows, plan: Plan, qp: QP, goal: Goal, start: Start, data: Tree = None
 ) -> Solution:
     """Solve one traced problem, with the plan's fallbacks. `data` may have been prepared."""
+    takes_part, tolerance = (qp.lower < qp.upper).any(0), entry_tolerance(qp, goal)
+    dataset = Dataset(kernel, X, cast(Array, takes_part), InPlace(len(X)), tolerance=tolerance)
     algorithm = ALGORITHMS[plan.algorithm]
     data, cache = algorithm.prepare(dataset, plan) if data is None else (data, None)
     if plan.has_batch_axis:
@@ -166,24 +173,28 @@ def solve_traced(
     if (fallback := plan.fallback) is None:
         return solution
 
-    def fall_back(earlier: Solution) -> Solution:
-        shared = data if (plan.algorithm, fallback.algorithm) == ("small", "interior") else None
-        return better(
-            earlier, solve_traced(dataset, fallback, qp, *_resumed(qp, goal, earlier), shared)
-        )
+    def fall_back(
+        earlier: Solution, kernel: Kernel, X: Rows, qp: QP, goal: Goal, data: Tree
+    ) -> Solution:
+        later = solve_traced(kernel, X, fallback, qp, *_resumed(qp, goal, earlier), data)
+        return better(earlier, later)
 
-    return cond(solution.needs_fallback, fall_back, lambda solution: solution, solution)
+    shared = data if (plan.algorithm, fallback.algorithm) == ("small", "interior") else None
+    given = solution, kernel, X, qp, goal, shared
+    if plan.lockstep > 1:
+        return rarely(cast(jax.Array, solution.needs_fallback), fall_back, *given)
+    return cond(solution.needs_fallback, fall_back, lambda solution, *_: solution, *given)
 
 
 def start_at(
-    qp: QP, guess: Array | None, warm: Scalar, known: tuple[Array, Array] | None = None
+    qp: QP, guess: Array | None, warm: Scalar, known: tuple[Array, Array, Scalar] | None = None
 ) -> Start:
     """A feasible start near a guess. With no guess it is 0, which must be feasible."""
     xp = namespace(qp, guess)
     coef = xp.zeros(qp.lower.shape) if guess is None else feasible_point(qp, guess)
     zero = xp.zeros(net(coef).shape)
-    c, scores = known or (zero, zero)
-    return Start(coef, c, scores, xp.full(qp.total.shape[:-1], warm))
+    c, scores, error = known or (zero, zero, 0.0)
+    return Start(coef, c, scores, *(xp.full(qp.total.shape[:-1], part) for part in (warm, error)))
 
 
 def _resumed(qp: QP, goal: Goal, earlier: Solution) -> tuple[Goal, Start]:
@@ -201,5 +212,10 @@ def _with_weights(dataset: Dataset, solution: Solution) -> Solution:
     if dataset.own is None:
         return solution._replace(weights=map_members(functools.partial(rmatvec, X), c))
     rows = np.repeat(dataset.own, len(c) // len(dataset.own), 0)
-    weights = map_members(lambda one: rmatvec(X[one[0]], one[1]), (rows, c))
+
+    def of_members(item: tuple[Array, Array]) -> Array:
+        own, c = item
+        return rmatvec(X[own], c) if c.ndim == 1 else matmul(c[:, None], cast(Array, X)[own])[:, 0]
+
+    weights = map_batch(of_members, (rows, c), rows.shape[1] * X.shape[1], X)
     return solution._replace(weights=weights)

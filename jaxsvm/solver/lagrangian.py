@@ -31,13 +31,16 @@ _ACCURACY = 0.1  # of the tolerance, since a hyperplane magnifies errors at dist
 _EXACT = 1e-7  # a slope or a step this far below its scale is rounding error
 _MOST_STEPS = 120  # ordinary data takes 15 to 70
 _CURVATURE = 0.3  # a step may end where the slope has turned up by this share of the first
+# At first most rows are free. So many for each feature give a good enough Hessian, and a sample is
+# taken only if all would need more multiplications than this.
+_SAMPLE_ROWS, _SAMPLE_PRODUCTS = 12, 1 << 28
 _BACKTRACKS = 12  # each shortens the step up to tenfold
 
 
 class Data(NamedTuple):
-    """The rows less `origin`, so that an offset costs no digits."""
+    """The rows, and a point among them. Subtracting it keeps an offset from costing digits."""
 
-    shifted: Array
+    X: Array
     origin: Array
 
 
@@ -53,7 +56,9 @@ class Iterate(NamedTuple):
 
 
 class State(NamedTuple):
-    """`matrix` has a row for each variable: its features, then a 1 in its group's column."""
+    """`matrix` has a row for each variable: its features less the origin, then a 1 in its
+    group's column.
+    """
 
     matrix: Array
     iterate: Iterate
@@ -61,18 +66,21 @@ class State(NamedTuple):
 
 
 def prepare(dataset: Dataset, _: Plan) -> tuple[Data, None]:
-    return dataset.place.run(_shifted, dataset.own_rows()[0]), None
+    return dataset.place.run(_with_origin, dataset.own_rows()[0]), None
 
 
-def _shifted(X: Array) -> Data:
+def _with_origin(X: Array) -> Data:
     origin = cast(Array, origin_of(X)).astype(float)  # dense rows have one
-    return Data(X - origin[None], origin)
+    return Data(X, origin)
 
 
 def init(problem: Problem, start: Start) -> State:
     xp, qp, (X, origin) = namespace(start), problem.qp, problem.data
     groups = qp.members.reshape(qp.n_groups, -1).T
-    matrix = xp.concatenate([X if len(qp.lower) == 1 else xp.concatenate([X, X]), groups], 1)
+    X = X if len(qp.lower) == 1 else xp.concatenate([X, X])
+    matrix = xp.concatenate([X, groups], 1, dtype=float)
+    matrix -= xp.concatenate([origin, xp.zeros(qp.n_groups)])[None]
+    X = _shifted(problem, matrix)
     weights = start.warm * (matmul(net(start.coef), X) + qp.total.sum() * origin)
     takes_part, excess = qp.lower < qp.upper, qp.neg_gradient(matmul(X, weights))
     size = xp.maximum(
@@ -89,6 +97,11 @@ def init(problem: Problem, start: Start) -> State:
     )
 
 
+def _shifted(problem: Problem, matrix: Array) -> Array:
+    rows, features = problem.data.X.shape
+    return matrix[:rows, :features]
+
+
 def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) -> State:
     xp, qp, goal, matrix = namespace(state.matrix), problem.qp, problem.goal, state.matrix
     lower, upper, origin = qp.lower.ravel(), qp.upper.ravel(), problem.data.origin
@@ -97,8 +110,9 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
     # The ridge lets a bias move when its group has no free variable.
     identity, ridge = xp.diag(penalty), xp.diag(1e-9 * (1 - penalty))
     limit, zero = xp.minimum(goal.max_steps, _MOST_STEPS), 0 * state.work
-    tol = goal.inner_tol * (1e-3 if problem.plan.extra_accuracy else _ACCURACY)
+    tol = goal.inner_tol * (1e-3 if problem.plan.accuracy < 1 else _ACCURACY)
     one, dot = zero + 1, plain_product(matrix)
+    enough = max(_SAMPLE_ROWS * len(penalty), _SAMPLE_PRODUCTS // len(penalty) ** 2)
     last = xp.minimum(state.iterate.steps + budget, limit)
 
     def step(old: Iterate) -> Iterate:
@@ -106,7 +120,7 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
         coef = xp.minimum(xp.maximum(unclipped, lower), upper)
         regular = penalty * old.unknowns + constant
         downhill = dot(coef, matrix) - regular
-        hessian = marked_gram(matrix, coef == unclipped) + (identity / old.sigma + ridge)
+        hessian = marked_gram(matrix, coef == unclipped, enough) + (identity / old.sigma + ridge)
         direction = solve(hessian, downhill)  # times sigma
         change, fall = dot(matrix, direction), dot(downhill, direction)
         first_slope, curvature = (
@@ -174,7 +188,8 @@ def progress(_: Problem, state: State) -> Progress:
 
 def finish(problem: Problem, state: State) -> Solution:
     """The weights are the sum Xᵀc, so the verdict holds for the model whatever the iterate was."""
-    xp, qp, (X, origin), last = namespace(state.matrix), problem.qp, problem.data, state.iterate
+    xp, qp, last = namespace(state.matrix), problem.qp, state.iterate
+    X, origin = _shifted(problem, state.matrix), problem.data.origin
     coef = (last.centre + last.sigma * last.excess).reshape(qp.lower.shape)
     coef = xp.minimum(xp.maximum(xp.where(xp.isfinite(coef), coef, 0), qp.lower), qp.upper)
     coef = restore_sums(qp, coef)

@@ -23,12 +23,14 @@ class Start(NamedTuple):
     """A feasible point, which is `warm` if it comes from an earlier solution.
 
     `known` is any vector c, best near the point, whose `scores` Kc are known. Both may be 0.
+    `error` bounds the error of those scores in the worst case, or is infinite.
     """
 
     coef: Array
     known: Array
     scores: Array
     warm: Scalar
+    error: Array
 
 
 class Progress(NamedTuple):

@@ -1,6 +1,6 @@
 """The one quadratic program behind every formulation, and its optimality conditions.
 
-The functions up to `snap` also take a batch of problems, on leading axes.
+The functions up to `restore_sums` also take a batch of problems, on leading axes.
 """
 
 from collections.abc import Sequence
@@ -196,7 +196,8 @@ def restore_sums(qp: QP, coef: Array) -> Array:
     room = xp.where(qp.spread(deficit) > 0, qp.upper - coef, coef - qp.lower)
     room = xp.where(xp.isinf(room), absolute(coef) + absolute(qp.spread(deficit)), room)
     free_room = xp.where(qp.free(coef), room, 0)
-    size, free_total, total = masked_sums(qp.members, absolute(coef), free_room, room)
+    sums = masked_sums(qp.members, absolute(coef), free_room, room)
+    size, free_total, total = (by_group.T for by_group in sums)
     enough = free_total >= absolute(deficit) - SUM_ROUNDING * size
     room = xp.where(qp.spread(enough), free_room, room)
     total_room = xp.where(enough, free_total, total)

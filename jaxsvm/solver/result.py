@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxsvm.backend.arrays import absolute
 from jaxsvm.backend.collectives import ONE_DEVICE, Collectives
 from jaxsvm.backend.engine import choose, namespace
@@ -56,8 +58,8 @@ class Solution(NamedTuple):
 
     `scores` is Kc. `safe_bias` is the least bias for which no variable violates its upper bound's
     condition. `sensitivity` times a relative error in the coefficients is the error in the scores.
-    `needs_fallback` asks for the plan's next algorithm. `weights` is the normal of the hyperplane
-    if the kernel is linear, and otherwise None.
+    `needs_fallback` asks for the plan's next algorithm. `error` is the worst case for any score, or
+    infinite. `weights` is the normal of the hyperplane if the kernel is linear, and otherwise None.
     """
 
     coef: Array
@@ -67,6 +69,7 @@ class Solution(NamedTuple):
     sensitivity: Array
     info: FitInfo
     needs_fallback: Array
+    error: Array
     weights: Array | None = None
 
 
@@ -107,7 +110,8 @@ def summarise(
     )
     safe_bias = xp.where(xp.isfinite(least), xp.maximum(least, bias), bias)
     sensitivity = curvature * xp.sqrt(free_squares)
-    return Solution(coef, bias, safe_bias, scores, sensitivity, info, xp.zeros(code.shape, bool))
+    needs_fallback, error = xp.zeros(code.shape, bool), xp.full(code.shape, np.inf)
+    return Solution(coef, bias, safe_bias, scores, sensitivity, info, needs_fallback, error)
 
 
 def is_final(solution: Solution) -> Array:

@@ -4,12 +4,19 @@ Several problems may share a matrix, as folds do. Between rounds of SMO, a Newto
 the free variables at once, which is what SMO is slowest at.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend.arrays import absolute, diagonal_of, largest, marked_indices
-from jaxsvm.backend.engine import choose, cond, map_members, namespace, select, while_loop
+from jaxsvm.backend.arrays import absolute, diagonal_of, largest, marked_indices, take_entries
+from jaxsvm.backend.engine import (
+    cond,
+    namespace,
+    select,
+    update_members,
+    while_loop,
+)
 from jaxsvm.backend.linalg import inverse, matmul, submatrix
 from jaxsvm.backend.tiling import map_batch
 from jaxsvm.backend.types import Array, Scalar
@@ -17,7 +24,7 @@ from jaxsvm.kernels.tiles import unless_small
 from jaxsvm.solver import smo
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.geometry import Geometry
-from jaxsvm.solver.plan import Plan
+from jaxsvm.solver.plan import FINEST_ACCURACY, Plan
 from jaxsvm.solver.problem import Problem, Progress, Start
 from jaxsvm.solver.qp import QP, SUM_ROUNDING, bias_and_violation, net, restore_sums, snap
 from jaxsvm.solver.result import Solution, summarise
@@ -25,10 +32,10 @@ from jaxsvm.solver.working_set import flat, rows_of, subproblem, with_values
 from jaxsvm.status import Status
 
 _EPS = 2.0**-52
-_EXTRA_ACCURACY = 1e-7  # of tol
 _LEAST_PATIENCE = 2000  # steps, which take less time than the fallback does
 # Relative to the diagonal. The inverse of a singular block then keeps half of float64's digits.
 _RIDGE = 1e-9
+_BATCH_COST = 16  # of a Newton step's entry against a kernel's, which keeps large ones apart
 
 
 class State(NamedTuple):
@@ -84,9 +91,10 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
         )
         last = xp.minimum(state.steps + xp.maximum(plan.round_steps, state.steps // 2), limit)
     allowed = xp.where(state.done, 0, last - state.steps)
-    exact = xp.minimum(goal.inner_tol, _EXTRA_ACCURACY * goal.tol)
+    wanted = xp.minimum(goal.inner_tol, plan.accuracy * goal.tol)
     # The margin of a nu-SVC is not known yet.
-    is_exact = plan.extra_accuracy | (goal.per_margin > 0)
+    exact = xp.where(goal.per_margin > 0, xp.minimum(wanted, FINEST_ACCURACY * goal.tol), wanted)
+    is_exact = exact < goal.inner_tol
     is_early = is_exact & is_first & (plan.newton_rows > 0)  # a Newton step gains digits sooner
     tol = xp.where(is_exact & ~is_early, exact, goal.inner_tol)
     whole = with_sides(K, coef)
@@ -94,7 +102,7 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
 
     scores = scores_from(K, net(coef))
     bias, violation = bias_and_violation(qp, coef, qp.neg_gradient(scores))
-    solved = violation <= (exact if plan.extra_accuracy else goal.inner_tol) * goal.unit(bias)
+    solved = violation <= wanted * goal.unit(bias)
     done = (
         state.done
         | solved
@@ -142,60 +150,62 @@ def judge(problem: Problem, coef: Array, steps: Array, failure: Array) -> Soluti
 
 
 def _newton_steps(problem: Problem, state: State, due: Array) -> tuple[Array, Array]:
-    K, most, count = problem.data, problem.plan.newton_rows, len(due)
+    xp, K, most = namespace(due), problem.data, problem.plan.newton_rows
+    n_free = problem.qp.free(state.coef).sum((-2, -1))
+    due &= (n_free > 1) & (n_free <= most)
 
-    def of_member(item: tuple) -> Array:
-        matrix, is_due, qp, coef, scores = item
-        n_free = qp.free(coef).sum()
-        step = lambda: _newton_step(K[matrix], qp, coef, scores, most)  # noqa: E731
-        return cond(is_due & (n_free > 1) & (n_free <= most), step, lambda: coef)
+    def steps(coef: Array, own: tuple[Array, QP, Array]) -> Array:
+        step = functools.partial(_newton_step, K, most)
+        size = most if xp is not np else int(n_free[due].max())
+        return map_batch(lambda item: step(*item), (*own, coef), _BATCH_COST * size**2)
 
-    matrix = namespace(due).arange(count) // (count // len(K))
-    coef = map_members(of_member, (matrix, due, problem.qp, state.coef, state.scores))
+    own = xp.arange(len(due)) // (len(due) // len(K)), problem.qp, state.scores
+    coef = cond(due.any(), lambda: update_members(steps, due, state.coef, own), lambda: state.coef)
     return coef, scores_from(K, net(coef))
 
 
-def _newton_step(K: Array, qp: QP, coef: Array, scores: Array, most: int) -> Array:
+def _newton_step(K: Array, most: int, matrix: Array, qp: QP, scores: Array, coef: Array) -> Array:
     """Minimise over the free variables. Each that meets a bound on the way stays there.
 
-    This is the inner loop of an active-set method (Nocedal and Wright 2006, section 16.5).
+    This is the inner loop of an active-set method (Nocedal and Wright 2006, section 16.5). The
+    problem may be a batch, and `matrix` says which of K is its own.
     """
     xp, chosen = namespace(coef), marked_indices(flat(qp.free(coef)), most)
     block, old, neg_gradient = subproblem(qp, coef, scores, chosen)
-    lower, upper, size, rows = block.lower[0], block.upper[0], len(chosen), rows_of(coef, chosen)
-    used, index = lower < upper, xp.arange(size)
-    hessian = xp.where(used[:, None] & used[None], submatrix(K, rows, rows), 0)
-    scale = absolute(diagonal_of(hessian)).max()
+    lower, upper, size, rows = flat(block.lower), flat(block.upper), chosen.shape[-1], K.shape[-1]
+    used, own = lower < upper, xp.minimum(rows_of(coef, chosen), rows - 1)
+    hessian = submatrix(K.reshape(-1, rows), matrix[..., None] * rows + own, own)
+    hessian = xp.where(used[..., None] & used[..., None, :], hessian, 0)
+    scale = absolute(diagonal_of(hessian)).max(-1)[..., None, None]
     # Adding the groups' sums changes no feasible step, and gives their directions a curvature.
-    members = xp.stack(block.by_group(used[None]))[:, 0].astype(float)
-    matrix = hessian + scale * (_RIDGE * xp.eye(size) + matmul(members.T, members) / size)
-    inverted = inverse(matrix) * used[None]
-    for own in members:
-        inverted = _constrained(inverted, matmul(inverted, own), own)
+    groups = [mask.astype(float) for mask in block.by_group(used[..., None, :])]
+    added = sum(group.mT * group for group in groups) / size + _RIDGE * xp.eye(size)
+    inverted = inverse(hessian + (scale + (scale == 0)) * added) * used[..., None, :]
+    for group in groups:  # keep to the directions that leave its sum alone
+        response = matmul(inverted, group.mT)
+        pivot = matmul(group, response)
+        inverted = inverted - response * (response.mT / (pivot + (pivot == 0)))
 
     def move(carry: tuple) -> tuple:
         values, direction, inverted, moving, _ = carry
         bound = xp.where(direction > 0, upper, lower)
         speed, j = largest(xp.where(moving, direction / (bound - values), 0))
-        blocked, is_j, length = speed > 1, index == j, 1 / xp.maximum(speed, 1)
+        speed, j = speed[..., None], j[..., None]
+        blocked, is_j, length = speed > 1, xp.arange(size) == j, 1 / xp.maximum(speed, 1)
         values = xp.where(is_j & blocked, bound, values + length * direction)
-        moving, column = moving & ~is_j, inverted[j]
-        ratios = column * (moving / column[j])
-        direction = (1 - length) * (direction * moving - direction[j] * ratios)
-        return values, direction, inverted - ratios[:, None] * column[None], moving, blocked
+        moving, column = moving & ~is_j & blocked, matmul(is_j[..., None, :] * 1.0, inverted)
+        ratios = xp.where(moving, flat(column) / take_entries(flat(column), j), 0)
+        direction = (1 - length) * (direction * moving - take_entries(direction, j) * ratios)
+        return values, direction, inverted - ratios[..., None] * column, moving, blocked.any()
 
-    first = old[0], matmul(inverted, neg_gradient[0]) * used, inverted, used, xp.asarray(True)
-    new = while_loop(lambda carry: carry[-1], move, first)[0][None]
+    direction = flat(matmul(inverted, neg_gradient.mT)) * used
+    first = flat(old), direction, inverted, used, xp.asarray(True)
+    new = while_loop(lambda carry: carry[-1], move, first)[0][..., None, :]
     block = block._replace(total=block.sums(old))
     new = restore_sums(block, xp.minimum(xp.maximum(new, block.lower), block.upper))
     # The step may be worse, or NaN, if K is indefinite or the block too ill-conditioned.
-    change = (new - old)[0]
-    gain = matmul(change, neg_gradient[0] - matmul(hessian, change) / 2)
-    feasible = (absolute(block.sums(new) - block.total) <= SUM_ROUNDING * absolute(old).sum()).all()
-    return choose((gain > 0) & feasible, with_values(coef, chosen, new[0]), coef)
-
-
-def _constrained(inverted: Array, response: Array, constraint: Array) -> Array:
-    """The inverse Hessian on the directions that are orthogonal to one more `constraint`."""
-    pivot = matmul(constraint, response)
-    return inverted - response[:, None] * (response / (pivot + (pivot == 0)))[None]
+    change = new - old
+    gain = (change * (neg_gradient - matmul(change, hessian) / 2)).sum(-1)
+    error, size = absolute(block.sums(new) - block.total), absolute(old).sum(-1)
+    is_better = (gain > 0) & (error <= SUM_ROUNDING * size).all(-1, keepdims=True)
+    return with_values(coef, chosen, xp.where(is_better, flat(new), flat(old)))

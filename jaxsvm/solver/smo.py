@@ -9,6 +9,7 @@ travel together in small arrays, and single entries are worked out again instead
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,10 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.backend.arrays import diagonal_of, reduce_all
-from jaxsvm.backend.engine import is_traced, map_members
+from jaxsvm.backend import compiled
+from jaxsvm.backend.arrays import diagonal_of, reduce_all, to_numpy
+from jaxsvm.backend.engine import any_in_batch, is_traced, map_members, stack, unstack
+from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.solver import smo_numpy
+from jaxsvm.solver.matrices import Matrices
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.smo_numpy import FLAT, STRETCH, STRETCH_FROM
 
@@ -29,7 +33,7 @@ _GPU_STEPS = 16
 
 
 def improve(
-    K: Array,
+    K: Array | Matrices,
     qp: QP,
     coef: Array,
     neg_gradient: Array,
@@ -46,15 +50,35 @@ def improve(
     """
     limits = unit, tol, shrink, max_steps
     if not is_traced(K, coef):
-        count, batch = coef.size // K.shape[-1], K.reshape(-1, *K.shape[-2:])
+        count = math.prod(coef.shape[:-2])
+        batch = K if isinstance(K, Matrices) else Matrices.of(K.reshape(-1, *K.shape[-2:]))
         each = (np.full(count, limit, float) for limit in limits)
         new, steps = smo_numpy.improve(batch, qp, coef, neg_gradient, *each)  # type: ignore[arg-type]
         return new, steps.reshape(coef.shape[:-2])[()]
+    K = K.rows() if isinstance(K, Matrices) else K
     if K.ndim == 2:
         return _compiled(K, qp, coef, neg_gradient, *limits)
     own = (jnp.broadcast_to(limit, len(coef)) for limit in limits)
     members = jnp.repeat(K, len(coef) // len(K), 0), qp, coef, neg_gradient, *own
     return map_members(lambda one: _compiled(*one), members)
+
+
+def improve_in_xla(
+    K: Array, qp: QP, coef: Array, neg_gradient: Array, *limits: Scalar
+) -> tuple[Array, Array]:
+    """`improve` for a NumPy batch on one matrix, which has a row for each training row.
+
+    Only this small program is compiled. It releases the interpreter, so problems run side by side.
+    """
+
+    def solve(problem: tuple) -> tuple[Array, Array]:
+        _, coef, *_, max_steps = problem
+        return (
+            to_numpy(compiled.run(_compiled, K, *problem)) if max_steps > 0 else (coef, max_steps)
+        )
+
+    own = (np.full(len(coef), limit, float) for limit in limits)
+    return stack(map_in_threads(solve, unstack((qp, coef, neg_gradient, *own))))
 
 
 class _Step(NamedTuple):
@@ -123,8 +147,13 @@ def _compiled(
 ) -> tuple[Array, Array]:
     lower, upper, groups = qp.lower.ravel(), qp.upper.ravel(), len(qp.total)
     index, limits = lax.iota(jnp.int32, coef.size), jnp.finfo(K.dtype)
-    diagonal, far, tiny = diagonal_of(K), limits.max / 8, float(limits.tiny) ** 0.5
+    sides, far, tiny = coef.size // len(K), limits.max / 8, float(limits.tiny) ** 0.5
     low_bits, resolution = _index_bits(index), coef.size / 2**17
+
+    diagonal = jnp.tile(diagonal_of(K), sides)
+
+    def row(i: Array) -> Array:
+        return _at(K, i) if sides == 1 else jnp.tile(_at(K, i - len(K) * (i >= len(K))), sides)
 
     def up_bit(pick: Callable) -> Scalar:
         return 1 if groups == 1 else 1 + 3 * pick(qp.group.ravel()).astype(jnp.int32)
@@ -148,7 +177,7 @@ def _compiled(
         goal = jnp.where(last.goal < 0, jnp.maximum(tol / unit, shrink * violation), last.goal)
         # Far from their centre, the keys may have missed the true maximum.
         error_bound = resolution * jnp.maximum(jnp.abs(shifts[0]), jnp.abs(shifts[-1]))
-        goes_on = (violation + error_bound > goal) & (last.steps < max_steps)
+        goes_on = (violation + error_bound > goal) & (last.steps < max_steps) & (last.goes_on > 0)
         i = jnp.where(violations[0] >= violations[-1], best[0], best[-2])
         own = functools.partial(_at, index=i)
         first_choice = goes_on, last.steps + goes_on, goal, i, own(neg_gradient), own(diagonal)
@@ -164,7 +193,7 @@ def _compiled(
         def pair(pick: Callable) -> tuple[Array, Array, Array]:
             slope = first_choice.neg_gradient.astype(K.dtype) - pick(neg_gradient)
             size = own_diagonal + pick(diagonal)
-            curvature = jnp.maximum(size - 2 * pick(_at(K, i)), FLAT * jnp.abs(size) + tiny)
+            curvature = jnp.maximum(size - 2 * pick(row(i)), FLAT * jnp.abs(size) + tiny)
             may_fall = pick(sets) & first_choice.low_bit.astype(jnp.int32) > 0
             return slope, curvature, may_fall & (slope > 0)
 
@@ -192,14 +221,14 @@ def _compiled(
         for k, value in (j, new_j), (i, new_i):  # masks are quicker than scatters
             coef = jnp.where(index == k, value, coef)
             sets = jnp.where(index == k, sets_of(value, functools.partial(_at, index=k)), sets)
-        return coef, sets, neg_gradient - length.astype(K.dtype) * (_at(K, i) - _at(K, j)), scalars
+        return coef, sets, neg_gradient - length.astype(K.dtype) * (row(i) - row(j)), scalars
 
     neg_gradient = jnp.clip(neg_gradient.ravel() / unit, -far / 4, far / 4).astype(K.dtype)
     scalars = jnp.array([*_Step(1, 0, -1, 0, 0, 0, 0), *[0] * groups], float)  # type: ignore[arg-type]
     first = coef.ravel(), sets_of(coef.ravel(), _whole), neg_gradient, scalars
 
     def loop(body: Callable) -> Callable:
-        return functools.partial(lax.while_loop, lambda carry: carry[-1][0] > 0, body)
+        return functools.partial(lax.while_loop, lambda carry: any_in_batch(carry[-1][0] > 0), body)
 
     def several_steps(carry: tuple) -> tuple:
         return lax.fori_loop(0, _GPU_STEPS, lambda _, carry: step(carry), carry)

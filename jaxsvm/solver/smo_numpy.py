@@ -3,23 +3,28 @@
 One problem keeps its scalars in Python. Many step together, so that each operation serves them all.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 
+from jaxsvm.backend.threads import MOST_WORKERS, map_in_threads
+from jaxsvm.solver.matrices import Matrices
 from jaxsvm.solver.qp import QP
 
 FLAT = 1e-14  # curvature, relative to the diagonal, that counts as none
 # Going this far past the optimum of two similar rows saves a tenth of the steps. It costs steps if
 # they are unrelated, or if there are so few variables that exact steps would end the work.
 STRETCH, STRETCH_FROM = 0.5, 65
-_FEW = 5  # problems, which take as long one at a time as in a batch
-_STRIDE = 8  # steps of a batch between two looks at its KKT violations
+
+_STRIDE = 8  # steps of a batch between two looks at its KKT violations, or twice that if it is slow
+_THREAD_ENTRIES = 60_000  # with fewer in each array, threads mostly wait for the interpreter
 
 
 def improve(
-    K: np.ndarray,
+    K: Matrices,
     qp: QP,
     coef: np.ndarray,
     neg_gradient: np.ndarray,
@@ -29,32 +34,46 @@ def improve(
     max_steps: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`smo.improve`. Each argument after the gradient has one number for each problem."""
-    count, size = len(unit), K.shape[-1]
+    count, size = len(unit), K.starts.shape[-1]
+    dtype = K.table.dtype
     parts = cast("tuple[np.ndarray, ...]", (qp.lower, qp.upper, qp.group))
     lower, upper, group = (part.reshape(count, size) for part in parts)
     shape, coef = coef.shape, coef.reshape(count, size).copy()
-    slopes = (neg_gradient.reshape(count, size) / unit[:, None]).astype(K.dtype, copy=False)
+    slopes = (neg_gradient.reshape(count, size) / unit[:, None]).astype(dtype, copy=False)
     # For each group, 0 where a variable is in the up set, then in the low set, and otherwise -inf.
     sets = np.array([coef < upper, coef > lower])[:, None]
     sets = sets & np.array([group == 0, group != 0]) if qp.n_groups == 2 else sets
-    masks = np.where(sets, K.dtype.type(0), K.dtype.type(-np.inf))
+    masks = np.where(sets, dtype.type(0), dtype.type(-np.inf))
     violation = _violation(slopes, masks)
     goal, steps = np.maximum(tol / unit, shrink * violation), np.zeros(count)
 
     live = np.flatnonzero((violation > goal) & (max_steps > 0))
-    matrix = np.arange(count) // (count // len(K))
-    if len(live) > _FEW:
+    matrix, halves = np.arange(count) // (count // len(K.starts)), np.asarray(K.diagonal()) / 2
+    if len(live) > _few(size):
         rooms, groups = np.array([upper - coef, coef - lower]), group.ravel().astype(np.intp)
-        live = _step_together(
-            K, matrix, groups, rooms, slopes, masks, live, unit, goal, steps, max_steps
-        )
+
+        def step(live: np.ndarray, few: float) -> np.ndarray:
+            own = K.select(matrix[live]), halves[matrix[live]], groups, rooms, slopes, masks
+            return _step_together(*own, live, unit, goal, steps, max_steps, max(few, _few(size)))
+
+        if (threads := min(MOST_WORKERS, len(live) * size // _THREAD_ENTRIES)) > 1:
+            on_thread = functools.partial(step, few=_THREAD_ENTRIES / size / 3)
+            live = np.concatenate(map_in_threads(on_thread, np.array_split(live, threads)))
+        live = step(live, 0)
         # The bound nearer to 0 costs no digits. A variable that reaches a bound must equal it.
         from_lower = (rooms[1] == 0) | ((rooms[0] > 0) & (abs(lower) <= abs(upper)))
         coef = np.where(from_lower, lower + rooms[1], upper - rooms[0])
     for k in live:
         limits = float(unit[k]), float(goal[k]), math.ceil(min(max_steps[k] - steps[k], 2**62))
         steps[k] += _step_alone(
-            K[matrix[k]], lower[k], upper[k], coef[k], slopes[k], masks[:, :, k], *limits
+            _row_reader(K, matrix[k]),
+            halves[matrix[k]],
+            lower[k],
+            upper[k],
+            coef[k],
+            slopes[k],
+            masks[:, :, k],
+            *limits,
         )
     return coef.reshape(shape), steps
 
@@ -63,8 +82,21 @@ def _violation(slopes: np.ndarray, masks: np.ndarray) -> np.ndarray:
     return ((masks[0] + slopes).max(-1) + (masks[1] - slopes).max(-1)).max(0)
 
 
+def _few(size: int) -> float:
+    """How many problems take as long one at a time as in a batch, whose arrays leave the cache."""
+    return 6 * (1 + size / 1000)
+
+
+def _row_reader(K: Matrices, matrix: int) -> Callable[[int], np.ndarray]:
+    table, starts, runs = np.asarray(K.table), K.starts[matrix].tolist(), K.runs[matrix]
+    if len(runs) == 1:
+        return lambda i: table[starts[i]]
+    return functools.cache(lambda i: table[starts[i] :].take(runs, 0).ravel())
+
+
 def _step_alone(
-    K: np.ndarray,
+    row_of: Callable[[int], np.ndarray],
+    halves: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,
     coef: np.ndarray,
@@ -80,13 +112,13 @@ def _step_alone(
     turns, (up, low) = list(zip(ups, lows, strict=True)), (ups[0], lows[0])
     if groups == 1:
         ups, lows = up, low
-    halves, tiny = K.diagonal() / 2, float(np.finfo(K.dtype).tiny) ** 0.5
+    tiny = float(np.finfo(up.dtype).tiny) ** 0.5
     half, values, floors, ceilings = halves.tolist(), coef.tolist(), lower.tolist(), upper.tolist()
-    stretch, inf = STRETCH * (len(K) >= STRETCH_FROM), math.inf
+    stretch, inf = STRETCH * (len(coef) >= STRETCH_FROM), math.inf
     flat = FLAT * abs(halves) + tiny
     # An array, even of one number, is quicker to use than a Python float.
-    work, scalar, own = np.empty_like(up), np.empty((), K.dtype), np.empty((), K.dtype)
-    roots: list[tuple[np.ndarray, np.ndarray] | None] = [None] * len(K)
+    work, scalar, own = np.empty_like(up), np.empty((), up.dtype), np.empty((), up.dtype)
+    roots: list[tuple[np.ndarray, np.ndarray] | None] = [None] * len(coef)
     add, subtract, multiply, divide = np.add, np.subtract, np.multiply, np.divide
     sqrt, maximum = np.sqrt, np.maximum
 
@@ -98,7 +130,7 @@ def _step_alone(
         i = up.argmax()
         scalar[()] = highest = up.item(i)
         if (known := roots[i]) is None:  # the roots of half of each pair's curvature
-            row = K[i]
+            row = row_of(i)
             own[()], root = half[i], halves - row
             known = roots[i] = row, sqrt(maximum(add(root, own, root), flat, out=root), root)
         row, root = known
@@ -120,7 +152,7 @@ def _step_alone(
         if length > below:
             length = below
         scalar[()] = length / unit
-        multiply(subtract(row, K[j], work), scalar, work)
+        multiply(subtract(row, row_of(j), work), scalar, work)
         subtract(ups, work, ups)
         add(lows, work, lows)
         # A variable that reaches its bound must equal it exactly.
@@ -140,8 +172,8 @@ def _step_alone(
 
 
 def _step_together(
-    K: np.ndarray,
-    matrix: np.ndarray,
+    K: Matrices,
+    halves: np.ndarray,
     group: np.ndarray,
     rooms: np.ndarray,
     all_slopes: np.ndarray,
@@ -151,61 +183,68 @@ def _step_together(
     goal: np.ndarray,
     steps: np.ndarray,
     max_steps: np.ndarray,
+    few: float,
 ) -> np.ndarray:
     """Step the `live` problems in place until few remain, and return those.
 
     `rooms` has each variable's distance to its upper bound, and then to its lower one.
     """
-    size, groups, table = K.shape[-1], all_masks.shape[1], K.reshape(-1, K.shape[-1])
+    size, groups, (table, starts, runs) = halves.shape[1], all_masks.shape[1], map(np.asarray, K)
     slopes, masks = all_slopes[live], all_masks.take(live, 2)
-    halves, tiny = K.diagonal(0, 1, 2)[matrix[live]] / 2, np.finfo(K.dtype).tiny ** 0.5
+    tiny, is_constant = np.finfo(table.dtype).tiny ** 0.5, (halves == halves[:1, :1]).all()
     flat = FLAT * abs(halves) + tiny
-    stretch, mask_of = STRETCH * (size >= STRETCH_FROM), np.array([-np.inf, 0], K.dtype)
+    stretch, mask_of = STRETCH * (size >= STRETCH_FROM), np.array([-np.inf, 0], table.dtype)
     # A straight line stands in for the stretch of one problem, which takes more operations.
-    unlikes = 0.3 * stretch / (abs(K.diagonal(0, 1, 2)).mean(1, float)[matrix] / 2 + tiny)
+    unlike = (0.3 * stretch / (abs(halves).mean(1) + tiny)).astype(table.dtype)
+    most, least = (np.array(factor, table.dtype) for factor in (0.5 + 0.4 * stretch, 0.5))
     # A step uses up i's room above and j's below, and adds to i's below and j's above.
-    side, sign, turn = np.array([[0], [1], [1], [0]]), np.array([[-1.0], [-1], [1], [1]]), 0
+    side, sign, turn = np.array([[0, 1], [1, 0]])[..., None], np.array([[[-1.0]], [[1.0]]]), 0
 
-    while len(live) > _FEW:
-        # Each problem's first index in the live arrays, in K, in `rooms` and in `masks`.
-        here, first_row = np.arange(len(live)) * size, matrix[live] * size
+    while len(live) > few:
+        # Each problem's first index in the live arrays, in `rooms` and in `masks`.
+        here = np.arange(len(live)) * size
         in_rooms, in_masks = live * size + side * rooms[0].size, here + side * masks[0].size
-        own_unit, work = unit[live], np.empty_like(slopes)
-        unlike = unlikes[live]
-        stride = math.ceil(min(_STRIDE, (max_steps - steps)[live].min()))
+        own_unit, work, pair = unit[live], np.empty_like(slopes), np.empty((2, len(live)), np.intp)
+        (i, j), by_group, diagonal = pair, list(zip(*masks, strict=True)), 2 * halves[0, 0]
+        stride = _STRIDE * (1 + (size >= 128))
+        stride = math.ceil(min(stride, (max_steps - steps)[live].min()))
         for _ in range(stride):
             turn = (turn + 1) % groups
-            i = np.add(masks[0, turn], slopes, work).argmax(1)
-            at_i, row = here + i, table.take(first_row + i, 0)
-            curvature = halves - row  # half of it
-            curvature += halves.take(at_i)[:, None]
+            up, low = by_group[turn]
+            at_i = here + np.add(up, slopes, work).argmax(1, i)
+            row = table.take(starts.take(at_i)[:, None] + runs, 0).reshape(-1, size)
+            if is_constant:
+                curvature = diagonal - row  # half of it
+            else:
+                curvature = halves - row
+                curvature += halves.take(at_i)[:, None]
             np.maximum(curvature, flat, out=curvature)
-            slope = masks[1, turn] - slopes
+            slope = low - slopes
             slope += work.take(at_i)[:, None]
             np.multiply(np.abs(slope, work), slope, work)
-            j = np.divide(work, curvature, work).argmax(1)
+            at_j = here + np.divide(work, curvature, work).argmax(1, j)
 
-            at_j, pairs = here + j, np.array([i, j, i, j])
-            bend, places = curvature.take(at_j), pairs + in_rooms
-            factor = np.maximum(0.5 + 0.4 * stretch - unlike * bend, 0.5)
-            room, length = rooms.take(places), slope.take(at_j) / bend * factor * own_unit
-            length = np.fmax(np.minimum(np.minimum(length, room[0]), room[1]), 0)
+            bend, places = curvature.take(at_j), pair + in_rooms
+            length = slope.take(at_j) / bend * np.maximum(most - unlike * bend, least) * own_unit
+            room = rooms.take(places)
+            length = np.fmax(np.minimum(np.minimum(length, room[0, 0]), room[0, 1]), 0)
             room += sign * length
             rooms.put(places, room)
-            pairs += (
-                in_masks
-                if groups == 1
-                else in_masks + group.take(places, mode="wrap") * slopes.size
-            )
-            masks.put(pairs, mask_of.take(room > 0))
-            row -= table.take(first_row + j, 0)
-            row *= (length / own_unit).astype(K.dtype)[:, None]
+            changed = pair + in_masks
+            if groups == 2:
+                changed += group.take(places, mode="wrap") * slopes.size
+            masks.put(changed, mask_of.take(room > 0))
+            row -= table.take(starts.take(at_j)[:, None] + runs, 0).reshape(-1, size)
+            row *= (length / own_unit).astype(table.dtype)[:, None]
             slopes -= row
 
         steps[live] += stride
         goes_on = (_violation(slopes, masks) > goal[live]) & (steps < max_steps)[live]
         if not goes_on.all():
-            live, slopes, halves = live[goes_on], slopes[goes_on], halves[goes_on]
-            flat, masks = flat[goes_on], masks.compress(goes_on, 2)
+            live, slopes, halves, flat, starts, runs, unlike = (
+                part.compress(goes_on, 0)
+                for part in (live, slopes, halves, flat, starts, runs, unlike)
+            )
+            masks = masks.compress(goes_on, 2)
     all_slopes[live], all_masks[:, :, live] = slopes, masks
     return live

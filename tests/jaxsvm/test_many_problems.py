@@ -68,8 +68,11 @@ def test_repeated_rows(rows, plan):
 def test_wide_pairs_share_one_gram_matrix(sparse):
     rows = np.pad(X, ((0, 0), (0, 9000 if sparse else 200)))
     rows = scipy.sparse.csr_array(rows) if sparse else rows
-    assert jaxsvm.plan_fit(RBF(0.5), rows, Y).shares_gram
-    wide, narrow = (jaxsvm.fit_svc(RBF(0.5), Z, Y) for Z in (rows, X))
+    assert jaxsvm.plan_fit(RBF(0.5), rows, Y, plan=Plan("batched")).shares_gram
+    wide, narrow = (
+        jaxsvm.fit_svc(RBF(0.5), rows, Y, tol=1e-7, plan=Plan("batched")),
+        jaxsvm.fit_svc(RBF(0.5), X, Y),
+    )
     assert_allclose(jaxsvm.binary_scores(wide, rows), jaxsvm.binary_scores(narrow, X), atol=1e-6)
 
 

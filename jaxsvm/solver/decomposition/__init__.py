@@ -35,7 +35,7 @@ def prepare(dataset: Dataset, plan: Plan) -> tuple[Geometry, Cache | None]:
     stored = in_float32 or not has_product_form(dataset.kernel)
     geometry = dataset.geometry(
         Method.FLOAT32 if in_float32 else dataset.tolerance, stored, subset=True
-    )
+    ).replace(tile_scale=plan.tile_scale)
     if not plan.cache_rows:
         return geometry, None
     spare = vars(dataset.spare).pop("cache", None)

@@ -8,6 +8,7 @@ or outnumber the kernel's dimension, so the solution is the one of least norm.
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -59,7 +60,7 @@ def solve(
     """(change, shift). Where there is no unknown, the right-hand side passes through."""
     function = functools.partial(_solve, blocks=_blocks(kernel, X, free.size, memory))
     # Right-hand sides alone share one factorisation.
-    return in_float64(function, lambda batched: not any(batched[:-1]))(
+    return in_float64(function, lambda batched: 1 if any(batched[:-1]) else sys.maxsize)(
         kernel, X, group, free, right
     )
 

@@ -1,7 +1,6 @@
 """A solution for a transform: found in float64, made exact for a derivative, and rounded."""
 
 import functools
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +8,17 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxsvm.backend import compiled
-from jaxsvm.backend.placement import InPlace
 from jaxsvm.backend.precision import in_float64
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.split_rows import AnyRows, SplitRows
 from jaxsvm.solver import drivers
-from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.derivative import active_set, free_system
 from jaxsvm.solver.derivative.active_set import ActiveSet
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.qp import QP, bias_interval, masked_sums, midpoint
-from jaxsvm.solver.result import Goal, Solution, entry_tolerance
+from jaxsvm.solver.result import Goal, Solution
 from jaxsvm.sparse import Rows, squared_norms
 from jaxsvm.status import Status
 
@@ -42,8 +39,7 @@ def solve(
     The active set is found before that rounding. It can be trusted only if `exact` is asked for.
     """
     function = functools.partial(_solve, plan=plan, exact=exact)
-    # Members of a batch take turns: waiting for the slowest costs more than vectorising saves.
-    return in_float64(function, lambda _: False)(kernel, X, qp, goal, guess)
+    return in_float64(function, lambda _: plan.lockstep)(kernel, X, qp, goal, guess)
 
 
 def _solve(
@@ -138,10 +134,8 @@ def _solve_from(
 def _by_plan(
     kernel: Kernel, X: Rows, qp: QP, goal: Goal, guess: Array, warm: Array, plan: Plan
 ) -> Solution:
-    takes_part, tolerance = (qp.lower < qp.upper).any(0), entry_tolerance(qp, goal)
-    dataset = Dataset(kernel, X, cast(Array, takes_part), InPlace(len(X)), tolerance=tolerance)
-    solution = drivers.solve_traced(dataset, plan, qp, goal, drivers.start_at(qp, guess, warm))
-    return solution._replace(needs_fallback=None)  # type: ignore[arg-type]
+    solution = drivers.solve_traced(kernel, X, plan, qp, goal, drivers.start_at(qp, guess, warm))
+    return solution._replace(needs_fallback=None, error=None)  # type: ignore[arg-type]
 
 
 def _without_slivers(kernel: Kernel, X: Rows, qp: QP, goal: Goal, solution: Solution) -> Solution:

@@ -81,7 +81,7 @@ def advance(
     problem: Problem, state: interior.State, budget: Scalar, stage: int | None
 ) -> interior.State:
     goal, algebra = problem.goal, _algebra(problem, safeguarded=stage != 0)
-    tol = goal.inner_tol * (_EXTRA_ACCURACY if problem.plan.extra_accuracy else 1)
+    tol = goal.inner_tol * (_EXTRA_ACCURACY if problem.plan.accuracy < 1 else 1)
     last = namespace(state.iterations).minimum(state.iterations + budget, goal.max_steps)
     return interior.advance(
         algebra, problem.qp, state, lambda bias: tol * goal.unit(bias), last, stage == 0

@@ -1,0 +1,172 @@
+"""The choice of an engine and an algorithm for some problems. `sizes.py` fills in the rest."""
+
+from jaxsvm.backend.arrays import bucket
+from jaxsvm.backend.devices import ACCELERATOR_TILE_SCALE, PRODUCTS_PER_ENTRY, leaves_host
+from jaxsvm.backend.forks import can_run_jax
+from jaxsvm.backend.threads import MOST_WORKERS
+from jaxsvm.backend.types import Engine
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.base import is_built_in
+from jaxsvm.kernels.blocks import has_product_form
+from jaxsvm.kernels.engines import choose_engine
+from jaxsvm.kernels.inner_product import is_linear
+from jaxsvm.solver.plan import (
+    ANY_PLAN,
+    COPIES,
+    FINEST_ACCURACY,
+    MANY,
+    TINY_ROWS,
+    AlgorithmName,
+    Plan,
+    Settings,
+    Shape,
+)
+from jaxsvm.solver.sizes import SIZES, part_size
+
+_FLOAT32_ACCURACY = 1e-3  # of `tol`: about all that a float32 model can show
+_SMALL_VARIABLES = 1024  # beyond this, most of the whole Gram matrix would go unused
+_FLOAT32_VARIABLES = 700  # from here, a float32 matrix saves more than its float64 check costs
+_BATCHED_VARIABLES = 2600  # beyond this, shrinking saves more than a batch or a stored matrix does
+_COMPILED_STEP_VARIABLES = 6000  # the same, if the steps are compiled
+_TALL_ROWS = 50_000  # below this, solving the parts takes as long as solving the whole
+_LEAST_STEPS = 1000  # with a lower `max_iter`, only "linear" is sure to have a good iterate
+# Seconds of NumPy, of which XLA saves more than it takes to compile a solver, or only its SMO step.
+_REPAYS_FROM, _STEPS_REPAY_FROM = 4.5, 1.0
+
+
+def make_plan(kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
+    """The plan for these problems. It depends on no clock, and on nothing that ran before."""
+    given, sharded = settings.given, settings.devices > 0 and shape.rows > TINY_ROWS
+    compiles_steps = _compiles_steps(kernel, shape, settings)
+    engine = "numpy" if compiles_steps else _engine(kernel, shape, settings)
+    padded = engine == "xla" and not settings.traced
+    shape = shape._replace(rows=bucket(shape.rows)) if padded else shape
+    # Compiled code releases the interpreter, so pairs of classes can run side by side.
+    threads = padded and shape.row_sets > 1 and not settings.devices
+    memory = settings.memory / (MOST_WORKERS if threads else 1)
+    plan = Plan(
+        engine=engine,
+        precision="float64",
+        batch=1,
+        working_set=0,
+        cache_rows=0,
+        newton_rows=0,
+        padded_rows=shape.rows if padded else 0,
+        threads=threads,
+        compiles_steps=compiles_steps,
+        sharded=sharded,
+        memory=memory,
+        accuracy=_accuracy(shape, settings),
+        tile_scale=_tile_scale(kernel, shape, settings) if engine == "xla" else 1,
+    )
+    algorithm = "decomposition" if sharded else _algorithm(kernel, shape, settings, plan)
+    if given.algorithm != "auto" and not sharded and shape.rows >= 4:
+        algorithm = _checked(given.algorithm, kernel, shape, settings)
+    return SIZES[algorithm](plan.changed(algorithm=algorithm), kernel, shape, settings)
+
+
+def _accuracy(shape: Shape, settings: Settings) -> float:
+    """On tiny data further digits cost little, and make the order of the rows irrelevant."""
+    if shape.all_rows > TINY_ROWS or shape.all_sets >= 4 * MANY:
+        return 1.0
+    return _FLOAT32_ACCURACY if settings.in_float32 else FINEST_ACCURACY
+
+
+def _tile_scale(kernel: Kernel, shape: Shape, settings: Settings) -> int:
+    entries = work_in_entries(kernel, shape.rows, shape.features)
+    on_accelerator = (
+        settings.accelerator if settings.traced else leaves_host(entries, shape.features)
+    )
+    return ACCELERATOR_TILE_SCALE if on_accelerator else 1
+
+
+def _engine(kernel: Kernel, shape: Shape, settings: Settings) -> Engine:
+    problems, linear = shape.row_sets * shape.sharing * shape.repeats, is_linear(kernel)
+    entries = problems * work_in_entries(kernel, shape.rows, shape.features)
+    # The times are NumPy's on two cores. Wide products and batches are no faster in XLA.
+    if linear:
+        seconds = problems * shape.rows * 4e-5
+    elif shape.sparse:
+        seconds = entries * 2e-8
+    elif shape.is_costly:
+        seconds = 0
+    else:
+        seconds = problems * shape.rows * 1e-5 + entries * (
+            5e-10 if has_product_form(kernel) else 3e-9
+        )
+    repays = seconds >= _REPAYS_FROM and not _suits_batch(shape)
+    chosen = settings.compile if settings.given.engine == "auto" else settings.given.engine == "xla"
+    products = entries * (shape.features + PRODUCTS_PER_ENTRY)
+    return choose_engine(kernel, chosen, repays, products, settings.traced or settings.devices > 0)
+
+
+def _compiles_steps(kernel: Kernel, shape: Shape, settings: Settings) -> bool:
+    """Whether many problems on one stored matrix repay the compiling of their SMO steps alone."""
+    variables, problems = shape.variables, shape.sharing * shape.repeats
+    is_free = settings.compile is None and settings.given == ANY_PLAN and not settings.devices
+    suits = shape.all_sets == 1 and not is_linear(kernel) and shape.table_fits(settings.memory)
+    # With more variables, shrinking pays, unless that computes costly kernel values again.
+    suits = suits and (variables <= _COMPILED_STEP_VARIABLES or shape.is_costly)
+    seconds = problems * variables * (6e-6 + 1.4e-9 * variables)  # at a step for each variable
+    suits = suits and is_free and not settings.traced and is_built_in(kernel) and problems >= MANY
+    return suits and seconds >= _STEPS_REPAY_FROM and can_run_jax()
+
+
+def _suits_batch(shape: Shape) -> bool:
+    is_many = shape.all_sets * shape.sharing >= MANY
+    return is_many and shape.variables <= _BATCHED_VARIABLES
+
+
+def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> AlgorithmName:
+    variables, in_numpy = shape.variables, plan.engine == "numpy"
+    is_small = variables <= _SMALL_VARIABLES and COPIES * 8 * variables**2 <= plan.memory
+    if plan.compiles_steps:
+        return "batched"
+    can_store = is_small or shape.table_fits(plan.memory)
+    if (
+        in_numpy
+        and _suits_batch(shape)
+        and plan.accuracy == 1
+        and (can_store or not shape.is_costly)
+    ):
+        return "batched"
+    if shape.rows <= TINY_ROWS:
+        return "small"
+    if not is_linear(kernel):
+        # NumPy has a cost for each round, so the whole matrix stays the quicker for longer.
+        fits = variables <= _BATCHED_VARIABLES and 16 * variables**2 <= plan.memory
+        is_quicker = not is_small or variables > _FLOAT32_VARIABLES or shape.all_sets > 1
+        if in_numpy and fits and is_quicker and (shape.all_sets > 1 or not shape.is_costly):
+            return "batched"
+        return "small" if is_small else "decomposition"
+    if settings.traced or settings.max_steps < _LEAST_STEPS:
+        return "linear"
+    if not shape.sparse and shape.rows >= max(
+        _TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))
+    ):
+        return "tall"
+    is_narrow = (
+        shape.features <= min(shape.rows / 2, 1024)
+        and 8 * variables * shape.features <= plan.memory
+    )
+    if in_numpy and not shape.sparse and is_narrow:
+        return "lagrangian"
+    return "small" if in_numpy and is_small else "linear"
+
+
+def _checked(
+    algorithm: AlgorithmName, kernel: Kernel, shape: Shape, settings: Settings
+) -> AlgorithmName:
+    if algorithm in ("lagrangian", "linear", "tall") and not is_linear(kernel):
+        raise ValueError(f"The algorithm {algorithm!r} needs the Linear kernel.")
+    if algorithm in ("lagrangian", "tall") and shape.sparse:
+        raise ValueError(f"The algorithm {algorithm!r} needs dense rows.")
+    if algorithm == "tall" and settings.traced:
+        raise ValueError("The algorithm 'tall' cannot run under a transform.")
+    return algorithm
+
+
+def work_in_entries(kernel: Kernel, rows: int, features: float) -> float:
+    """About the most kernel entries that one problem computes, or as many that take as long."""
+    # The linear algorithm takes about 30 steps, each of which multiplies all pairs of features.
+    return rows * (30 * features if is_linear(kernel) else rows)
