@@ -28,6 +28,7 @@ _ENTRIES = 1 << 18  # of a NumPy tile: it fits a core's cache, and outlasts its 
 _WIDTH, _WIDTH_NUMBERS = 256, 8000
 _LARGE_ENTRIES, _LARGE_WIDTH = 1 << 20, 512  # wide and sparse products have a cost for each row
 _LEAST_SHARED = 1 << 16  # entries that take as long as waking a thread
+_SHARES = 16  # of a long sum, which are held until they can be added in a fixed order
 
 
 class Tiling(NamedTuple):
@@ -135,10 +136,15 @@ def add_to_rows(
 def sum_over(
     function: Callable[[Array], Array], count: Scalar, tiles: Tiling, zero: Array
 ) -> Array:
-    """The sum of `function(places)` over tiles that cover the places below `count`."""
+    """The sum of `function(places)` over tiles that cover the places below `count`, or `zero`."""
     if not is_traced(count, zero):
-        places = np.split(np.arange(count), range(tiles.width, count, tiles.width))  # type: ignore[arg-type]
-        return sum(_map(function, places, tiles.threads), zero) if count else zero
+        starts, stop = range(0, count, tiles.width), int(count)  # type: ignore[arg-type]
+
+        def of_share(share: int) -> Array:
+            own = starts[share::_SHARES]
+            return sum((function(np.arange(at, min(at + tiles.width, stop))) for at in own), zero)
+
+        return sum(_map(of_share, range(min(_SHARES, len(starts))), tiles.threads), zero)
 
     def add(tile: Array, total: Array) -> Array:
         return total + function(tile * tiles.width + lax.iota(jnp.int32, tiles.width))

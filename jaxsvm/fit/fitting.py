@@ -60,7 +60,7 @@ def plan_of(formulation: Formulation, training: Training, split: Split, options:
     """The plan for a fit's largest problems."""
     if _is_transformed(formulation, training, options):
         return _traced_plan(formulation, training, options)
-    return plan_batches(formulation, training, split, options)[0].plan
+    return plan_batches([formulation], training, split, options)[0].plan
 
 
 def _is_transformed(

@@ -60,13 +60,14 @@ def fit_paths(
     # A group's solutions are all held until its last problem is solved.
     held = 8 * first.n_rows * first.n_classes * len(formulations)
     groups = _same_kernels(trainings, max(1, int(options.memory_budget // held)))
-    folds, repeats = len(groups[0]), len(groups) * len(formulations)
-    plan = plan_batches(formulations[0], first, split, options, folds, repeats)[0].plan
+    folds = len(groups[0])
+    plan = plan_batches(formulations, first, split, options, folds, len(groups))[0].plan
     if plan.is_compiled:  # so that each group of these fits is too
         options = dataclasses.replace(options, compile=True)
-    # Compiled paths run side by side, unless they gain more from sharing a cache or a table.
+    # Compiled paths run side by side, unless they gain more from sharing a cache or a table, or
+    # from BLAS's threads.
     threads = plan.is_compiled and not (plan.cache_rows or plan.threads or options.mesh)
-    threads |= plan.compiles_steps and folds == 1 and not is_wide(first.X)
+    threads |= plan.compiles_steps and folds == 1 and not (plan.is_path or is_wide(first.X))
     threads &= math.prod(first.X.shape) <= _COPIED_NUMBERS
     if threads:
         options = dataclasses.replace(options, memory_budget=options.memory_budget / MOST_WORKERS)

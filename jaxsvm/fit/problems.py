@@ -5,6 +5,7 @@ one fold and one value of C.
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
@@ -32,6 +33,7 @@ from jaxsvm.validation import mean_row_length
 
 _SIZE_RATIO = 1.5  # within a group; more would waste steps on padding, and less would split batches
 _COMPILED_SIZE_RATIO = 3  # where each group takes seconds to compile
+_NEAR_C = 2.1  # a ratio that leaves most of the support vectors as they were
 _LEAST_GROUP_ROWS = 64  # smaller problems all take about as long
 
 
@@ -50,18 +52,18 @@ class Solved(NamedTuple):
 
 
 def plan_batches(
-    formulation: Formulation,
+    formulations: Sequence[Formulation],
     training: Training,
     split: Split,
     options: Options,
     folds: int = 1,
-    repeats: int = 1,
+    calls: int = 1,
     row_sets: RowSets | None = None,
 ) -> list[Batch]:
     """The batches, the largest problems first. All use the engine that suits those."""
     sizes, batches = (row_sets or RowSets(split, training.y, training.weight > 0)).sizes, []
     sharing, settings = folds * split.n_problems // len(sizes), options.settings(training.n_rows)
-    waiting = np.argsort(-sizes, kind="stable")
+    waiting, repeats = np.argsort(-sizes, kind="stable"), calls * len(formulations)
     while len(waiting):
         rows = int(sizes[waiting[0]])
         count = (
@@ -69,8 +71,8 @@ def plan_batches(
             if rows <= _LEAST_GROUP_ROWS
             else (sizes[waiting] * _SIZE_RATIO >= rows).sum()
         )
-        shape = training.shape(formulation.sides, max(rows, 1), int(count), sharing, repeats)
-        shape = shape._replace(all_sets=len(sizes))
+        shape = training.shape(formulations[0].sides, max(rows, 1), int(count), sharing, repeats)
+        shape = shape._replace(all_sets=len(sizes), is_path=_is_path(formulations))
         plan = make_plan(training.kernel, shape, settings)
         if (
             plan.padded_rows
@@ -84,6 +86,12 @@ def plan_batches(
             batches.append(Batch(plan, pad_rows(sets, step) if plan.padded_rows else sets))
         waiting, settings = waiting[count:], settings._replace(compile=plan.is_compiled)
     return batches
+
+
+def _is_path(formulations: Sequence[Formulation]) -> bool:
+    """Whether there are several values of C, and most are near the one before."""
+    Cs = sorted(float(getattr(formulation, "C", 0)) for formulation in formulations)
+    return sum(high <= _NEAR_C * low for low, high in itertools.pairwise(Cs)) > len(Cs) / 2
 
 
 def solve_problems(
@@ -105,12 +113,12 @@ def solve_problems(
     takes_part = cast(np.ndarray, weights.any(0))
     row_sets, (kernel, X) = RowSets(split, training.y, takes_part), training.solver_input()
     batches = plan_batches(
-        formulations[0],
+        formulations,
         training,
         split,
         options,
         len(trainings),
-        calls * len(formulations),
+        calls,
         row_sets,
     )
     results = _Results(len(trainings), len(formulations), training.n_rows, split)

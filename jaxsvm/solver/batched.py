@@ -17,13 +17,13 @@ from jaxsvm.backend.arrays import (
     take,
     take_entries,
 )
-from jaxsvm.backend.engine import cond, is_traced, namespace, update_members
+from jaxsvm.backend.engine import cond, is_traced, member, namespace, update_members
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.tiling import Tiling, map_batch, sum_over
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels import RBF
 from jaxsvm.kernels.distances import Method
-from jaxsvm.solver import smo
+from jaxsvm.solver import pivoting, smo
 from jaxsvm.solver.dataset import TABLE_ERROR, Dataset
 from jaxsvm.solver.geometry import Geometry
 from jaxsvm.solver.matrices import Matrices
@@ -73,6 +73,7 @@ class State(NamedTuple):
     first_error: Array  # for each row, the bound that its score came with, until it is exact
     curvature: Array  # the largest diagonal entry seen
     checks: Array
+    crawls: Array  # whether the active-set method should come before more SMO
     rests: Array  # whether the rounds have ended, so that a check is due
     done: Array
 
@@ -117,12 +118,13 @@ def _times(data: Data, c: Array) -> Array:
         own, (rows, c) = matrices.select(item[0]), _nonzero(*item[1:])
 
         def term(places: Array | slice) -> Array:
-            return matmul(c[..., places], own.rows(rows[..., places]).astype(float, copy=False))
+            block = own.rows(rows[..., places]).astype(float, copy=False)
+            return matmul(block.mT, c[..., places].mT)
 
         if c.ndim > 2 or is_traced(c):
-            return term(slice(None))
-        tiles = Tiling(size, max(8, _READ_ENTRIES // size), threads=True)
-        return sum_over(term, c.shape[-1], tiles, np.zeros((len(c), size)))
+            return term(slice(None)).mT
+        tiles = Tiling(size, max(4 * len(c), _READ_ENTRIES // size), threads=True)
+        return sum_over(term, c.shape[-1], tiles, np.zeros((size, len(c)))).T
 
     rows, c = _nonzero(
         xp.broadcast_to(xp.arange(size), index.shape), c.reshape(len(index), -1, size)
@@ -172,7 +174,8 @@ def init(problem: Problem, start: Start) -> State:
     kept = xp.full((len(coef), problem.plan.working_set // 4), flat(coef).shape[-1], np.int32)
     moves = no_scores + _moves(data, sets, change[:, None])
     rests = _is_within(1, goal, point) | ~(goal.max_steps > 0)
-    return State(point, kept, zero, moves, error, zero, zero, rests, zero > 0)
+    crawls = xp.asarray(start.warm > 0) & problem.plan.is_path
+    return State(point, kept, zero, moves, error, zero, zero, crawls, rests, zero > 0)
 
 
 def _moves(data: Data, sets: Array, change: Array) -> Array:
@@ -198,10 +201,27 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
     return cond(state.rests.all(), checks, rounds)
 
 
+def _pivoted(problem: Problem, state: State, own: _Own) -> State:
+    """The state after the active-set method, on the one table that all problems share."""
+    data, (qp, goal, _), (coef, scores, bias, _) = problem.data, own, state.point
+    K, new = cast(Matrices, data.matrices).select(0).with_sides(coef.shape[-2]), np.array(coef)
+    given = qp, new, qp.neg_gradient(scores), goal.inner_tol * goal.unit(bias)
+    for k in np.flatnonzero(state.crawls & ~state.rests):
+        new[k] = pivoting.improve(K, *member(given, k), problem.plan.newton_rows)
+    if (new == coef).all():
+        return state
+    after = _after_round(problem, state, own, new, _times(data, net(new - coef)), 0 * state.steps)
+    return after._replace(rests=state.rests | _is_within(1, goal, after.point))
+
+
 def _whole_round(problem: Problem, state: State, own: _Own) -> State:
     xp, data, (qp, goal, _) = namespace(state), problem.data, own
+    state = _pivoted(problem, state, own) if problem.plan.newton_rows else state
     coef, scores, bias, violation = state.point
-    most = xp.ceil(_ROUND_ENTRIES / flat(coef).shape[-1] / (~state.rests).sum())
+    size = flat(coef).shape[-1]
+    most = xp.ceil(_ROUND_ENTRIES / size / xp.maximum((~state.rests).sum(), 1))
+    if problem.plan.newton_rows:  # each try of those comes after four times as many steps
+        most = xp.minimum(most, xp.maximum(size // 2, 3 * state.steps))
     allowed = xp.minimum(xp.minimum(_patience(problem), goal.max_steps) - state.steps, most)
     allowed = xp.where(state.rests, 0, allowed)
     excess, tol = qp.neg_gradient(scores) - qp.spread(bias), 0.9 * goal.inner_tol * goal.unit(bias)
@@ -211,7 +231,8 @@ def _whole_round(problem: Problem, state: State, own: _Own) -> State:
         new, steps = smo.improve_in_xla(K.table, *given)
     else:
         new, steps = smo.improve(K.with_sides(coef.shape[-2]), *given)
-    return _after_round(problem, state, own, new, _times(data, net(new - coef)), steps)
+    after = _after_round(problem, state, own, new, _times(data, net(new - coef)), steps)
+    return after._replace(crawls=steps >= allowed)
 
 
 def _round(problem: Problem, state: State, own: _Own) -> State:
@@ -275,7 +296,7 @@ def _check(problem: Problem, sharing: int, state: State, own: _Own) -> State:
     done |= _is_spent(problem, goal, state.steps) | state.done
     moves, error = (set_entries(part, rows, 0.0) for part in (state.moves, state.first_error))
     state = state._replace(moves=moves, first_error=error)
-    return state._replace(point=point, checks=state.checks + 1, rests=done, done=done)
+    return state._replace(point=point, checks=state.checks + 1, crawls=done, rests=done, done=done)
 
 
 def _error_bound(problem: Problem, state: State, own: _Own) -> Array:

@@ -43,7 +43,7 @@ class Matrices(NamedTuple):
         runs = place[rows[:, ::length]] // length
         return cls(K.reshape(-1, length), place[rows] * (len(order) // length), runs)
 
-    def select(self, matrices: Array | slice) -> Self:
+    def select(self, matrices: Array | int) -> Self:
         return type(self)(self.table, self.starts[matrices], self.runs[matrices])
 
     def with_sides(self, sides: int) -> Self:

@@ -65,6 +65,7 @@ class Plan:
     accuracy: float = field(default=1.0, repr=False)  # the share of `tol` that it works to
     tile_scale: int = field(default=1, repr=False)  # of a tile's sides, against those for a CPU
     cache_batch: int = field(default=0, repr=False)  # rows that are computed at a time
+    is_path: bool = field(default=False, repr=False)
     shrinks: bool = field(default=False, repr=False)
     ramps: bool = field(default=False, repr=False)  # whether a cold start admits rows gradually
     newton_sizes: tuple[int, ...] = field(default=(), repr=False)
@@ -120,6 +121,7 @@ class Shape(NamedTuple):
     all_rows: int
     all_sets: int = 1  # of any size
     repeats: int = 1  # how often the call solves each, as for values of C
+    is_path: bool = False  # whether each solution is a close start for the next
 
     @property
     def variables(self) -> int:

@@ -105,8 +105,9 @@ def _compiles_steps(kernel: Kernel, shape: Shape, settings: Settings) -> bool:
     variables, problems = shape.variables, shape.sharing * shape.repeats
     is_free = settings.compile is None and settings.given == ANY_PLAN and not settings.devices
     suits = shape.all_sets == 1 and not is_linear(kernel) and shape.table_fits(settings.memory)
-    # With more variables, shrinking pays, unless that computes costly kernel values again.
-    suits = suits and (variables <= _COMPILED_STEP_VARIABLES or shape.is_costly)
+    # With more variables, shrinking pays, unless that computes costly kernel values again, or
+    # active-set steps leave little for SMO to do.
+    suits = suits and (variables <= _COMPILED_STEP_VARIABLES or shape.is_costly or shape.is_path)
     seconds = problems * variables * (6e-6 + 1.4e-9 * variables)  # at a step for each variable
     suits = suits and is_free and not settings.traced and is_built_in(kernel) and problems >= MANY
     return suits and seconds >= _STEPS_REPAY_FROM and can_run_jax()

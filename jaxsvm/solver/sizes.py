@@ -27,7 +27,9 @@ def _then(
     algorithm: AlgorithmName, plan: Plan, kernel: Kernel, shape: Shape, settings: Settings
 ) -> Plan:
     """The fallback, which solves one problem at a time on the same engine."""
-    first = plan.changed(algorithm=algorithm, precision="float64", batch=1, sharing=1, lockstep=1)
+    first = plan.changed(
+        algorithm=algorithm, precision="float64", batch=1, sharing=1, lockstep=1, newton_rows=0
+    )
     first = first.changed(shares_gram=False, compiles_steps=False)
     given = Plan(precision="float64" if plan.algorithm == algorithm else "auto")
     return SIZES[algorithm](first, kernel, shape, settings._replace(given=given))
@@ -92,6 +94,7 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
     shares, precision = shares and is_whole, _precision(kernel, settings)
     if is_whole and settings.given.precision != "float64":
         precision = "float32"  # stored entries are computed in float64, so any kernel will do
+    pivots = int((plan.memory / 32) ** 0.5) if shape.sharing * shape.repeats >= MANY else 0
     block_rows = working_set or (0 if shares else variables)
     block_bytes = (4 if precision == "float32" else 8) * block_rows**2
     vector_bytes = 8 * 20 * variables  # the state and its temporaries
@@ -105,6 +108,10 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
         precision=precision,
         working_set=working_set,
         shares_gram=shares,
+        is_path=shape.is_path,
+        newton_rows=_chosen(settings.given.newton_rows, pivots)
+        if shares and shape.all_sets == 1
+        else 0,
         is_semidefinite=plan.engine == "numpy"
         and not (isinstance(kernel, Precomputed) or is_indefinite(kernel)),
         patience=50 if plan.compiles_steps else 20 if shape.row_sets * shape.sharing >= MANY else 5,

@@ -183,7 +183,7 @@ def _violation(
     """The violation of one binary problem. `neg_gradient` is its target less its score."""
     size, budget, slack = abs(coef).sum(), nu * weight.sum(), max(16 * rounding, 1e-9)
     # A nu-SVC, once divided by its margin, is the C-SVC with this C.
-    C = {"nu_svc": size / budget, "one_class": 1.0}.get(task, C)
+    C = {"nu_svc": size / (budget or 1), "one_class": 1.0}.get(task, C)
     bound = np.where(weight > 0, C, 0) * weight
     upper = np.where(target > 0, bound, 0) if task in CLASSIFIERS else bound
     lower = -bound if task in REGRESSORS else np.where(target < 0, -bound, 0)
