@@ -4,14 +4,15 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chart, derivatives, first_calls, fits, gpu, scale, workloads
+from benchmarks import chart, derivatives, first_calls, fits, gpu, many, scale, workloads
 from benchmarks.measure import Settings
 
 SUITES = {
     "first": first_calls.run,
     "first-small": first_calls.small,
+    "classes": many.classes,
+    "search": many.searches,
     "fits": fits.run,
-    "search": workloads.search,
     "linear": workloads.linear,
     "sparse": workloads.sparse,
     "gram": workloads.gram,

@@ -63,6 +63,39 @@ def ball(rows: int, features: int, seed: int = 0) -> tuple[np.ndarray, np.ndarra
     return X, (np.linalg.norm(X, axis=1) + 0.1 * rng.normal(size=rows) > features**0.5).astype(int)
 
 
+def classes(count: int, rows: int, features: int) -> Case:
+    """scikit-learn's generated classes, standardised. Wide rows are about half noise."""
+    from sklearn import datasets, preprocessing
+
+    X, y = datasets.make_classification(
+        rows + rows // 4,
+        features,
+        n_informative=min(features - 2, 20),
+        n_redundant=features // 2 if features > 40 else 0,
+        n_classes=count,
+        class_sep=1.5,
+        random_state=2,
+    )
+    return split(preprocessing.scale(X), y, rows)
+
+
+def blobs(sizes: list[int], features: int) -> tuple[np.ndarray, np.ndarray]:
+    """Classes of these sizes, each normal around a normal centre."""
+    rng = np.random.default_rng(0)
+    y = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    return rng.normal(size=(len(sizes), features))[y] + rng.normal(size=(len(y), features)), y
+
+
+def mixture(rows: int, features: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two classes of five overlapping normal clusters each, standardised."""
+    rng = np.random.default_rng(0)
+    centres, cluster = rng.normal(size=(10, features)), rng.integers(10, size=rows)
+    centres[:5, : features // 2] += 2
+    centres[5:, features // 2 :] += 2
+    X = centres[cluster] + 3 * rng.normal(size=(rows, features))
+    return (X - X.mean(0)) / X.std(0), cluster // 5
+
+
 def text_like(rows: int, words: int = 100_000) -> Case:
     """tf-idf rows of 0.1% density, with Zipf's word frequencies and uneven lengths."""
     from scipy.sparse import csr_matrix

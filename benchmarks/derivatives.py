@@ -115,4 +115,4 @@ def run(settings: Settings) -> Iterator[Table]:
         row = Row("1,000 rows", ours[1000][2], elapsed, "qpax", {"The peer's gradient": slopes})
         yield Table("Value and gradient, against qpax", [row], each=50)
     row = against("1,000 fits of 50 rows", _many_fits, settings, libraries=[SKLEARN])
-    yield Table("vmap, against a loop", [row], each=5)
+    yield Table("vmap, against a loop", [row], each=15)

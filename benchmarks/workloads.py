@@ -1,4 +1,4 @@
-"""Model search, the linear kernel, sparse data, Gram matrices and small problems."""
+"""The linear kernel, sparse data, Gram matrices and small problems."""
 
 from collections.abc import Iterator
 
@@ -6,37 +6,6 @@ import numpy as np
 
 from benchmarks import cases, measure
 from benchmarks.measure import OURS, SKLEARN, Row, Settings, Table, against, isolated, timed
-
-CS, GAMMAS = [0.1, 0.3, 1, 3, 10, 30], [0.03, 0.1, 0.3]
-
-
-def _search(library: str, settings: Settings, own_search: bool) -> tuple[float, dict]:
-    from sklearn.model_selection import GridSearchCV
-
-    X, y = cases.first_rows(settings.data, 1500 if settings.quick else 5000)
-    if library == OURS and own_search:
-        from jaxsvm.sklearn import SVCCV
-
-        first = measure.once(lambda: SVCCV(CS, GAMMAS).fit(X, y))[0]
-        _, elapsed, search = timed(lambda: SVCCV(CS, GAMMAS, compile=True).fit(X, y))
-        return elapsed, {
-            "First call": measure.seconds(first),
-            "Best score": f"{search.best_score_:.4f}",
-        }
-    grid = {"C": CS, "gamma": GAMMAS}
-    search = GridSearchCV(measure.estimator(library), grid, cv=5, n_jobs=2 if own_search else None)
-    elapsed, _ = measure.once(lambda: search.fit(X, y))
-    from joblib.externals.loky import get_reusable_executor
-
-    get_reusable_executor().shutdown()  # or this process would wait for its idle workers
-    return elapsed, {"Best score": f"{search.best_score_:.4f}"}
-
-
-def search(settings: Settings) -> Iterator[Table]:
-    row = against("SVCCV", _search, settings, True, libraries=[SKLEARN])
-    yield Table("18-point grid, against GridSearchCV(SVC(), n_jobs=2)", [row], each=8)
-    row = against("GridSearchCV", _search, settings, False, libraries=[SKLEARN])
-    yield Table("GridSearchCV around each SVC, from the first call", [row], each=2)
 
 
 def _fit(library: str, name: str, settings: Settings, kernel: str) -> tuple[float, dict]:
