@@ -163,6 +163,7 @@ class OnMesh:
         return self._stack(lambda *_: np.arange(self.size, dtype=np.int32))
 
     def subset(self, rows: np.ndarray, size: int) -> tuple["OnMesh", jax.Array]:
+        assert (np.diff(rows) >= 0).all()
         part = OnMesh(self.mesh, np.searchsorted(rows, self.starts))
 
         def indices(start: int, stop: int) -> np.ndarray:

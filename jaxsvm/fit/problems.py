@@ -127,6 +127,9 @@ def solve_problems(
     def solve_batch(batch: Batch) -> None:
         (plan, sets), dataset = batch, datasets[batch.plan.placement]
         rows, is_real = row_sets.rows(sets, plan.working_set // 2, in_runs=plan.shares_gram)
+        if plan.sharded:  # each device holds a range of the rows
+            order = rows[0].argsort(kind="stable")
+            rows, is_real = rows[:, order], is_real[:, order]
         if plan.shares_gram:
             dataset.layout = row_sets.layout
         if not row_sets.is_whole:

@@ -104,7 +104,9 @@ def _sizes(matrices: Matrices) -> Array:
 
 def _own(problem: Problem) -> _Own:
     xp, count = namespace(problem.qp), len(problem.qp.total)
-    return problem.qp, problem.goal, xp.arange(count) // (count // len(problem.data.index))
+    goal = problem.goal
+    goal = goal._replace(inner_tol=xp.minimum(goal.inner_tol, problem.plan.accuracy * goal.tol))
+    return problem.qp, goal, xp.arange(count) // (count // len(problem.data.index))
 
 
 def _times(data: Data, c: Array) -> Array:

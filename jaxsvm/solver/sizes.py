@@ -103,12 +103,16 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
         int(min(plan.memory / (5 if shares else 1), 1 << 27)) // set_bytes
     )  # a larger batch is no quicker
     algorithm: AlgorithmName = "linear" if is_linear(kernel) else "decomposition"
+    is_many = shape.all_sets * shape.sharing >= MANY
     return plan.changed(
         **_batch_sizes(most if plan.engine == "numpy" else min(most, 12), shape, settings, plan),
         precision=precision,
         working_set=working_set,
         shares_gram=shares,
         is_path=shape.is_path,
+        # A kernel of low rank leaves scores ten times as far off as the violation. A few problems
+        # can afford that digit.
+        accuracy=0.1 if is_linear(kernel) and not is_many else 1.0,
         newton_rows=_chosen(settings.given.newton_rows, pivots)
         if shares and shape.all_sets == 1
         else 0,
