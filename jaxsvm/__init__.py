@@ -16,10 +16,10 @@ _MODULES = {
     "files.model_file": ("save", "load"),
     "explain": ("influence", "nearest_across", "saliency"),
     "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class", "plan_fit"),
-    "kernels.gram_matrix": ("gram",),
+    "kernels.gram_matrix": ("diag", "gram"),
     "model": ("Model",),
     "fit.nystroem": ("fit_nystroem",),
-    "model.scoring": ("binary_scores", "decision_function", "predict", "predict_proba"),
+    "model.scoring": ("binary_scores", "decision_function", "matvec", "predict", "predict_proba"),
     "selection": ("GridScores", "grid_search"),
     "solver.plan": ("Plan",),
     "status": ("ConvergenceWarning", "FitInfo", "FitInterrupted", "Status"),
@@ -50,10 +50,12 @@ if TYPE_CHECKING:
     from jaxsvm.fit import fit_svr as fit_svr
     from jaxsvm.fit import plan_fit as plan_fit
     from jaxsvm.fit.nystroem import fit_nystroem as fit_nystroem
+    from jaxsvm.kernels.gram_matrix import diag as diag
     from jaxsvm.kernels.gram_matrix import gram as gram
     from jaxsvm.model import Model as Model
     from jaxsvm.model.scoring import binary_scores as binary_scores
     from jaxsvm.model.scoring import decision_function as decision_function
+    from jaxsvm.model.scoring import matvec as matvec
     from jaxsvm.model.scoring import predict as predict
     from jaxsvm.model.scoring import predict_proba as predict_proba
     from jaxsvm.selection import GridScores as GridScores

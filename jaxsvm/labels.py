@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxsvm.backend import export
 from jaxsvm.backend.engine import is_traced
 from jaxsvm.backend.types import Array
 from jaxsvm.validation import Checks, Vector, as_vector
@@ -15,6 +16,7 @@ from jaxsvm.validation import Checks, Vector, as_vector
 MAX_CLASSES = 1000  # one-vs-one then has half a million problems
 
 
+@export.record
 @dataclass(frozen=True)
 class Labels:
     """Sorted class labels in hashable form. The type keeps (0, 1) apart from (False, True)."""

@@ -1,5 +1,6 @@
 """Operations that treat dense and sparse rows alike. Dense rows may have batch axes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -98,6 +99,18 @@ def take_columns(X: Rows, columns: Array) -> Array:
         return scatter("add", dense, (rows[:, None], slot[columns]), values)
 
     return fold(X, fill, xp.zeros((len(X), count + 1), X.dtype))[:, :count]
+
+
+def select_columns(X: Rows, columns: np.ndarray) -> Rows:
+    """X[..., columns] for distinct, concrete indices. Sparse rows stay sparse."""
+    if not isinstance(X, SparseRows):
+        is_run = (np.diff(columns) == 1).all()
+        return X[..., columns[0] : columns[-1] + 1] if is_run else X[..., columns]
+    slot = np.full(X.width, -1, np.int32)
+    slot[columns] = np.arange(len(columns))
+    xp, new = namespace(X), take(slot, X.columns)
+    values, new = xp.where(new < 0, 0, X.values), xp.maximum(new, 0)
+    return dataclasses.replace(X, values=values, columns=new, width=len(columns))
 
 
 def matvec(X: Rows, w: Array) -> Array:

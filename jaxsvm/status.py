@@ -94,6 +94,11 @@ class FitInfo(PyTree):
         return self.code == Status.CONVERGED.value
 
     @property
+    def usable(self) -> Array:
+        """Whether the problem was solved, even if a float32 model holds it to less than tol."""
+        return self.converged | (self.code == Status.ROUNDED.value)
+
+    @property
     def iterations(self) -> Array:
         """SMO steps, plus interior-point iterations."""
         return namespace(self.steps).asarray(self.steps).astype(int)[()]

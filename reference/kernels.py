@@ -46,13 +46,61 @@ def matern52(X: ArrayLike, Z: ArrayLike, gamma: ArrayLike) -> Array:
     return (1 + s + s**2 / 3) * np.exp(-s)
 
 
+def rational_quadratic(X: ArrayLike, Z: ArrayLike, gamma: ArrayLike, alpha: float) -> Array:
+    """(1 + r² / alpha)^-alpha"""
+    return (1 + squared_distances(X, Z, gamma) / float(alpha)) ** -float(alpha)
+
+
+def periodic(X: ArrayLike, Z: ArrayLike, period: ArrayLike, gamma: ArrayLike = 1.0) -> Array:
+    """exp(-Σ_k gamma_k sin²(π (x_k - z_k) / period_k))"""
+    X, Z = _as_points(X, Z)
+    gamma, period = _per_feature(gamma, X), np.asarray(period, dtype=np.float64)
+    return np.exp([-(gamma * np.sin(np.pi * (x - Z) / period) ** 2).sum(axis=1) for x in X])
+
+
+def chi2(X: ArrayLike, Z: ArrayLike, gamma: ArrayLike = 1.0) -> Array:
+    """exp(-Σ_k gamma_k (x_k - z_k)² / (x_k + z_k)), where 0 / 0 is 0"""
+    X, Z = _as_points(X, Z)
+    if (X < 0).any() or (Z < 0).any():
+        raise ValueError("the chi-squared kernel needs features that are not negative")
+    gamma = _per_feature(gamma, X)
+    return np.exp([-(gamma * _ratio((x - Z) ** 2, x + Z, 0)).sum(axis=1) for x in X])
+
+
+def cosine(X: ArrayLike, Z: ArrayLike) -> Array:
+    """x·z / (|x| |z|), where 0 / 0 is 0"""
+    X, Z = _as_points(X, Z)
+    return _ratio(X @ Z.T, np.outer(np.linalg.norm(X, axis=1), np.linalg.norm(Z, axis=1)), 0)
+
+
+def tanimoto(X: ArrayLike, Z: ArrayLike) -> Array:
+    """x·z / (|x|² + |z|² - x·z), where 0 / 0 is 1"""
+    X, Z = _as_points(X, Z)
+    return _ratio(X @ Z.T, np.add.outer((X**2).sum(axis=1), (Z**2).sum(axis=1)) - X @ Z.T, 1)
+
+
+def constant(X: ArrayLike, Z: ArrayLike, value: float = 1.0) -> Array:
+    """value"""
+    X, Z = _as_points(X, Z)
+    return np.full((len(X), len(Z)), float(value))
+
+
 def squared_distances(X: ArrayLike, Z: ArrayLike, gamma: ArrayLike) -> Array:
     """r² = Σ_k gamma_k (x_k - z_k)², with one gamma or one for each feature."""
     X, Z = _as_points(X, Z)
+    gamma = _per_feature(gamma, X)
+    return np.array([(gamma * (x - Z) ** 2).sum(axis=1) for x in X])
+
+
+def _per_feature(gamma: ArrayLike, X: Array) -> Array:
     gamma = np.asarray(gamma, dtype=np.float64)
     if gamma.shape not in ((), X.shape[1:]) or not (gamma >= 0).all():
         raise ValueError(f"gamma must be one non-negative number, or {X.shape[1]} of them")
-    return np.array([(gamma * (x - Z) ** 2).sum(axis=1) for x in X])
+    return gamma
+
+
+def _ratio(top: Array, bottom: Array, at_zero: float) -> Array:
+    return np.divide(top, bottom, out=np.full(top.shape, float(at_zero)), where=bottom != 0)
 
 
 def _as_points(X: ArrayLike, Z: ArrayLike) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxsvm.backend.precision import float64
+from jaxsvm.backend.sharding import in_mesh_of, varying_like
 from jaxsvm.backend.types import Tree
 
 _T = TypeVar("_T")
@@ -33,14 +34,15 @@ def run(
 
     With a mesh, the result and the leaves that `sharded` marks are split by row among its devices.
     """
-    with float64():
+    with float64(), jax.set_mesh(mesh):  # and not any mesh that the caller has set
         key = function, tuple(static.items()), _signature(args), donate, mesh, sharded
         return _program(*key, on_gpu=jax.default_backend() == "gpu")(*args)
 
 
 def trace(function: Callable[..., _T], *args: Tree, **static: Hashable) -> _T:
     """`function(*args, **static)` under `jit`, as a part of the caller's transform."""
-    return _program(function, tuple(static.items()), _signature(args))(*args)
+    with in_mesh_of(args):
+        return _program(function, tuple(static.items()), _signature(args))(*varying_like(args))
 
 
 def _signature(args: Tree) -> Hashable:

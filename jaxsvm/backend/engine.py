@@ -15,6 +15,7 @@ from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 from jax.tree_util import tree_leaves
 
+from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 
 _T = TypeVar("_T")
@@ -58,7 +59,7 @@ def namespace(*trees: Tree) -> ModuleType:
 
 def while_loop(goes_on: Callable[[_T], Condition], body: Callable[[_T], _T], carry: _T) -> _T:
     if is_traced(*carry) if isinstance(carry, tuple) else is_traced(carry):
-        return lax.while_loop(goes_on, body, carry)
+        return lax.while_loop(goes_on, body, varying_like(carry))
     while goes_on(carry):
         carry = body(carry)
     return carry
@@ -68,7 +69,7 @@ def fori_loop(
     start: Scalar | np.integer, stop: Scalar, body: Callable[[Array, _T], _T], carry: _T
 ) -> _T:
     if is_traced(stop, carry):
-        return lax.fori_loop(start, stop, body, carry)
+        return lax.fori_loop(start, stop, body, varying_like(carry, stop))
     for index in np.arange(int(start), int(stop)):
         carry = body(index, carry)  # type: ignore[arg-type]
     return carry
@@ -78,7 +79,7 @@ def fold(body: Callable[[_T, Tree], _T], carry: _T, items: Tree) -> _T:
     """Apply `body` along the first axis of `items`. Reverse mode recomputes each turn."""
     if is_traced(carry, items):
         step = jax.checkpoint(lambda carry, item: (body(carry, item), None), prevent_cse=False)
-        return lax.scan(step, carry, items)[0]
+        return lax.scan(step, varying_like(carry, items), items)[0]
     for item in unstack(items):
         carry = body(carry, item)
     return carry
@@ -153,7 +154,7 @@ def override(
     """
     if not is_traced(condition):
         return scale * compute() if condition else values
-    computed = lax.cond(condition, compute, lambda: jnp.zeros(values.shape, values.dtype))
+    computed = lax.cond(condition, compute, lambda: jnp.zeros_like(values))
     return jnp.where(condition, scale * computed, values)
 
 

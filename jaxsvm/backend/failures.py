@@ -28,7 +28,7 @@ def shield(inputs: _Tree, failed: Array) -> _Tree:
     """
 
     def of_leaf(leaf: Tree) -> Tree:
-        if not is_traced(leaf):
+        if not is_traced(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf
         replaced, substitute = _substitute(failed, lax.stop_gradient(leaf))
         return jnp.where(replaced, substitute, leaf)
@@ -43,12 +43,15 @@ def _substitute(failed: Array, value: Array) -> tuple[Array, Array]:
 
 
 @_substitute.def_vmap
-def _substitute_in_batch(_: int, batched: list[bool], failed: Array, value: Array) -> tuple:
+def _substitute_in_batch(size: int, batched: list[bool], failed: Array, value: Array) -> tuple:
     if not batched[0]:
         return _substitute(failed, value), (False, batched[1])
     if not batched[1]:
         return _substitute(failed.all(), value), (False, False)
-    sound = value[lax.argmin(failed, 0, jnp.int32)]
+    # A sum, since a batch that is spread over devices cannot be indexed.
+    is_first = lax.iota(jnp.int32, size) == lax.argmin(failed, 0, jnp.int32)
+    is_first = is_first.reshape(-1, *[1] * (value.ndim - 1))
+    sound = jnp.where(is_first, value, jnp.zeros_like(value)).sum(0, value.dtype)
     return (failed, _substitute(failed.all(), sound)[1]), (True, False)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +13,11 @@ from jax.custom_batching import custom_vmap
 
 from jaxsvm.backend import forks
 from jaxsvm.backend.engine import any_in_batch
+from jaxsvm.backend.sharding import by_shards, without_checks
 from jaxsvm.backend.types import Tree
+
+_Arguments = ParamSpec("_Arguments")
+_T = TypeVar("_T")
 
 
 @contextlib.contextmanager
@@ -25,6 +30,17 @@ def float64() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
     ):
         yield
+
+
+def standard_promotion(function: Callable[_Arguments, _T]) -> Callable[_Arguments, _T]:
+    """Let a function mix types as NumPy does, even if its caller has made JAX strict."""
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _T:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*args, **keywords)
+
+    return call
 
 
 def through_float64(function: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -68,22 +84,26 @@ def in_float64(
     @custom_vmap
     def wrapped(*args: Tree) -> Tree:
         with float64():
-            return function(*args)
+            return without_checks(function, *args)
 
     @wrapped.def_vmap
-    def _(size: int, batched: list[Tree], *args: Tree) -> tuple[Tree, Tree]:
+    def _(_size: int, batched: list[Tree], *args: Tree) -> tuple[Tree, Tree]:
         flags = jax.tree.leaves(batched)
 
         def mapped(*args: Tree) -> Tree:
             leaves, structure = jax.tree.flatten(args)
 
-            def member(own: list[Tree]) -> Tree:
-                merged = [a if flag else b for a, b, flag in zip(own, leaves, flags, strict=True)]
+            def member(own: list[Tree], shared: list[Tree]) -> Tree:
+                merged = [a if flag else b for a, b, flag in zip(own, shared, flags, strict=True)]
                 return function(*jax.tree.unflatten(structure, merged))
 
+            def on_device(own: list[Tree], shared: list[Tree]) -> Tree:
+                return _in_groups(functools.partial(member, shared=shared), own, most)
+
             own = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
+            shared = [None if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
             most = together([any(jax.tree.leaves(argument)) for argument in batched])
-            return _in_groups(member, own, size, most)
+            return by_shards(on_device, own, shared)
 
         result = in_float64(mapped, together)(*args)
         return result, jax.tree.map(lambda _: True, result)
@@ -91,11 +111,12 @@ def in_float64(
     return wrapped
 
 
-def _in_groups(function: Callable[[Tree], Tree], batch: Tree, size: int, most: int) -> Tree:
+def _in_groups(function: Callable[[Tree], Tree], batch: Tree, most: int) -> Tree:
     """`vmap` of up to `most` members at a time. `lax.map` would compile its remainder apart."""
     if most <= 1:
         return lax.map(function, batch)
-    if size <= most:
+    size = jax.tree.leaves(batch)[0].shape[0]
+    if jax.export.is_symbolic_dim(size) or size <= most:
         return jax.vmap(function)(batch)
     groups = -(-size // most)
     index = np.minimum(np.arange(groups * -(-size // groups)), size - 1).reshape(groups, -1)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.backend.engine import is_traced
+from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.sparse_rows import SEGMENT, SparseRows, ranges
 from jaxsvm.backend.types import Array
 
@@ -155,7 +156,9 @@ def fold(
         values = jnp.where((places < ends[-1])[:, None], X.values[segments], 0)
         return add(total, rows, X.columns[segments], values)
 
-    return lax.fori_loop(jnp.zeros_like(ends[0]), -(-ends[-1] // size), add_chunk, total)
+    return lax.fori_loop(
+        jnp.zeros_like(ends[0]), -(-ends[-1] // size), add_chunk, varying_like(total, X)
+    )
 
 
 def _take(array: Array, indices: Array) -> Array:

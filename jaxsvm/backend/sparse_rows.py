@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsvm.backend import export
 from jaxsvm.backend.types import Array
 
 if TYPE_CHECKING:
@@ -113,6 +114,9 @@ class SparseRows:
 
     def astype(self, dtype: DTypeLike) -> "SparseRows":
         return replace(self, values=self.values.astype(dtype))
+
+
+export.register(SparseRows)
 
 
 def is_sparse(X: object) -> TypeGuard[SparseRows]:

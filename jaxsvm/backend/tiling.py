@@ -18,6 +18,7 @@ from jax import lax
 from jaxsvm.backend.arrays import add_entries, aligned_empty, map_rows, take
 from jaxsvm.backend.engine import is_traced, map_members, member, unstack
 from jaxsvm.backend.linalg import NARROW
+from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.sparse_rows import is_sparse
 from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.backend.types import Array, Scalar, Tree
@@ -103,7 +104,7 @@ def map_tiles(
             return None, function(tile())
         assert zero is not None
         needed = (span[0] < (index + 1) * height) & (index * height < span[1])
-        skipped = jnp.broadcast_to(zero, (height, *zero.shape))
+        skipped = varying_like(jnp.broadcast_to(zero, (height, *zero.shape)), rows)
         return None, lax.cond(needed, lambda: function(tile()), lambda: skipped)
 
     parts = _scan(visit, None, rows, height)[1]
@@ -178,6 +179,7 @@ def sum_tiles(
     padding = [(0, -len(weights) % width)] + [(0, 0)] * (weights.ndim - 1)
     by_tile = jnp.pad(weights, padding).reshape(-1, width, *weights.shape[1:])
     zero = jnp.zeros(total.shape if segments is None else total.shape[1:], total.dtype)
+    total, zero = varying_like((total, zero), columns, weights)
 
     def add(
         total: jax.Array, index: Array, tile: Callable[[], Tree], own: Array

@@ -9,14 +9,15 @@ import numpy as np
 from jaxsvm import kernels
 from jaxsvm.backend.types import Tree
 from jaxsvm.files.archive import Arrays, Json, ModelFileError
-from jaxsvm.kernels import Custom, Kernel
+from jaxsvm.kernels import Custom, Kernel, Mapped
 
 _EXPORTED = {getattr(kernels, name) for name in kernels.__all__}
 _BUILT_IN = {
     kind.__name__: kind
-    for kind in _EXPORTED - {Kernel, Custom}
+    for kind in _EXPORTED - {Kernel, Custom, Mapped}
     if isinstance(kind, type) and issubclass(kind, Kernel)
 }
+_PLAIN = int | float | str | np.generic  # other static fields may be code
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 
@@ -31,16 +32,16 @@ def own_parts(kernel: Kernel) -> Iterator[Kernel]:
 
 def encode_kernel(kernel: Kernel, arrays: Arrays) -> dict[str, Json]:
     """The kernel's description. Its arrays are added to `arrays`."""
-    fields = {}
+    fields, is_built_in = {}, type(kernel) in _BUILT_IN.values()
     for field in _fields(kernel):
         value = getattr(kernel, field.name)
         if isinstance(value, Kernel):
             fields[field.name] = {"kernel": encode_kernel(value, arrays)}
-        elif "static" not in field.metadata or isinstance(value, int | float | str | np.generic):
+        elif is_built_in or "static" not in field.metadata or isinstance(value, _PLAIN):
             fields[field.name] = _encode(value, arrays)
-    if type(kernel) in _BUILT_IN.values():
+    if is_built_in:
         return {"type": type(kernel).__name__, "fields": fields}
-    code = kernel.function if isinstance(kernel, Custom) else type(kernel)
+    code = kernel.function if isinstance(kernel, Custom | Mapped) else type(kernel)
     return {"own": getattr(code, "__name__", type(code).__name__), "fields": fields}
 
 

@@ -8,6 +8,7 @@ from jaxsvm.backend.engine import is_traced
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.checks import check_parameters
+from jaxsvm.kernels.unwrapping import has_wrapper
 from jaxsvm.labels import MAX_CLASSES
 from jaxsvm.model import CLASSIFIERS, TASKS, Model
 from jaxsvm.sparse import SparseRows
@@ -44,13 +45,15 @@ def check_consistent(model: Model) -> None:
     if model.multiclass:
         k, in_pairs = len(classes), model.multiclass == "ovo"
         problems, columns = ((k * (k - 1) // 2,), (k - 1,)) if in_pairs else ((k,), (k,))
+    # `Columns` or `Mapped` around a linear kernel has weights for the features that it sees.
+    weights = np.shape(model.exact_weights)[-1:] if has_wrapper(model.kernel) else (width,)
     shapes = {
         "dual_coef": (count, *columns),
         "intercept": problems,
         "info": problems,
         "support_rows": (count,),
         "support_class": (count,),
-        "exact_weights": (*problems, width),
+        "exact_weights": (*problems, *weights),
         "calibration": (2, *problems),
         "shift": (width,),
         "scale": (width,),

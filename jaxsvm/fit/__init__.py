@@ -8,6 +8,7 @@ are static, and a failure shows in `model.info` and as NaN.
 import warnings
 from typing import Any, Unpack
 
+from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.types import Scalar
 from jaxsvm.fit import fitting
 from jaxsvm.fit.calibration import fit_calibrated
@@ -198,6 +199,7 @@ FORMULATIONS: dict[str, Formulation] = {
 }
 
 
+@standard_promotion
 def plan_fit(
     kernel: Kernel,
     X: Table,
@@ -224,6 +226,7 @@ def plan_fit(
     return fitting.plan_of(FORMULATIONS[task], training, split, settings)
 
 
+@standard_promotion
 def train(
     formulation: Formulation,
     kernel: Kernel,

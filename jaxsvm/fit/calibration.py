@@ -194,9 +194,10 @@ def _traced(
         failure = jnp.where(jnp.isnan(fold_model.intercept), fold_model.info.code, 0)
         return jnp.where((fold == item[0])[:, None], score(fold_model), scores), failure
 
+    final = score(model)
     folds = jnp.arange(_FOLDS), to_ambient(_fold_weights(training, fold))
-    scores, codes = lax.scan(add_fold, jnp.zeros((len(y), split.n_problems)), folds)
-    inputs = scores, score(model), weight, y
+    scores, codes = lax.scan(add_fold, jnp.zeros_like(final), folds)
+    inputs = scores, final, weight, y
     failed = jnp.isnan(model.intercept).any() | (codes > 0).any()
     scores, final, weight, y = failures.shield(inputs, failed)
     held_out, training_scores = _own_scores(split, scores, y), _own_scores(split, final, y)

@@ -72,7 +72,7 @@ def _is_transformed(
 
 def _traced_plan(formulation: Formulation, training: Training, options: Options) -> Plan:
     shape = training.shape(formulation.sides, training.n_rows)
-    return make_plan(training.kernel, shape, options.settings(training.n_rows, traced=True))
+    return make_plan(training.plain_kernel, shape, options.settings(training.n_rows, traced=True))
 
 
 def shortfalls_of(info: FitInfo, tol: float) -> list[Shortfall]:
@@ -126,8 +126,9 @@ def _fit_traced(
         _solve_all, *to_ambient((*given, *limits, start)), split=split, plan=plan
     )
     model = _model(formulation, training, split, np.arange(training.n_rows), fitted)
-    if isinstance(X, SplitRows):  # or the transform would round them on their way out
-        return model.replace(support_vectors=X.high, support_remainders=X.low)
+    kept = for_transform(training.kernel, model.support_vectors)
+    if isinstance(kept, SplitRows):  # or the transform would round them on their way out
+        return model.replace(support_vectors=kept.high, support_remainders=kept.low)
     return model
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.linalg import matmul
+from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.types import Array
 from jaxsvm.fit import fit_nu_svc, fit_svc
 from jaxsvm.fit.training import prepare
@@ -21,6 +22,7 @@ MAX_LANDMARKS = 4096  # each step of the linear solver takes rows × landmarks²
 _BATCH_ENTRIES = 1 << 23  # 64 MiB of float64 kernel values at a time
 
 
+@standard_promotion
 def fit_nystroem(
     fit: Callable[..., Model],
     kernel: Kernel,

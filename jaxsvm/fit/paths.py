@@ -67,8 +67,8 @@ def fit_paths(
     # Compiled paths run side by side, unless they gain more from sharing a cache or a table, or
     # from BLAS's threads.
     threads = plan.is_compiled and not (plan.cache_rows or plan.threads or options.mesh)
-    threads |= plan.compiles_steps and folds == 1 and not (plan.is_path or is_wide(first.X))
-    threads &= math.prod(first.X.shape) <= _COPIED_NUMBERS
+    threads |= plan.compiles_steps and folds == 1 and not (plan.is_path or is_wide(first.plain_X))
+    threads &= math.prod(first.plain_X.shape) <= _COPIED_NUMBERS
     if threads:
         options = dataclasses.replace(options, memory_budget=options.memory_budget / MOST_WORKERS)
         groups = _same_kernels(trainings, 1)

@@ -73,13 +73,13 @@ def plan_batches(
         )
         shape = training.shape(formulations[0].sides, max(rows, 1), int(count), sharing, repeats)
         shape = shape._replace(all_sets=len(sizes), is_path=_is_path(formulations))
-        plan = make_plan(training.kernel, shape, settings)
+        plan = make_plan(training.plain_kernel, shape, settings)
         if (
             plan.padded_rows
             and (more := (sizes[waiting] * _COMPILED_SIZE_RATIO >= rows).sum()) > count
         ):
             count, settings = more, settings._replace(compile=True)
-            plan = make_plan(training.kernel, shape._replace(row_sets=int(count)), settings)
+            plan = make_plan(training.plain_kernel, shape._replace(row_sets=int(count)), settings)
         step = plan.batch // plan.sharing
         for start in range(0, count, step):
             sets = waiting[start : min(start + step, count)]
@@ -158,10 +158,10 @@ def solve_problems(
 @contextlib.contextmanager
 def _running(plan: Plan, training: Training, rows: int) -> Iterator[None]:
     """The device for problems of this size. Overflow is reported by the fit, not by NumPy."""
-    features = mean_row_length(training.X)
+    features = mean_row_length(training.plain_X)
     placed = devices.on_host() if plan.compiles_steps else contextlib.nullcontext()
     if plan.is_compiled:
-        placed = devices.placed(work_in_entries(training.kernel, rows, features), features)
+        placed = devices.placed(work_in_entries(training.plain_kernel, rows, features), features)
     with placed, np.errstate(all="ignore"):
         yield
 

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TypedDict
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -16,10 +17,15 @@ from jaxsvm.backend.failures import stand_in
 from jaxsvm.backend.placement import check_mesh
 from jaxsvm.backend.processes import SharedRows, joined, map_rows
 from jaxsvm.backend.pytree import GAMMA_RULES
+from jaxsvm.backend.sharding import replicated
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.kernels.base import checked_fields
 from jaxsvm.kernels.checks import as_kernel, check_parameters
+from jaxsvm.kernels.closures import without_closures
 from jaxsvm.kernels.precomputed import Lookup
+from jaxsvm.kernels.split_rows import rounded
+from jaxsvm.kernels.unwrapping import has_wrapper, unwrap
 from jaxsvm.labels import Labels, encode
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.solver.plan import ANY_PLAN, Plan, Settings, Shape
@@ -100,11 +106,14 @@ class Options:
 class Training:
     """`y` holds class indices or regression targets, and `weight` includes the class weights.
 
-    `kernel` and `X` are what the model is made of; `solver_input` is what the solver sees.
+    `kernel` and `X` are what the model is made of. The solver sees `plain_kernel` and `plain_X`, to
+    which `Mapped` and `Columns` have been applied.
     """
 
     kernel: Kernel
     X: Matrix
+    plain_kernel: Kernel
+    plain_X: Matrix
     y: Array
     weight: Array
     labels: Labels | None
@@ -124,7 +133,7 @@ class Training:
         self, sides: int, rows: int, row_sets: int = 1, sharing: int = 1, repeats: int = 1
     ) -> Shape:
         """What the plan needs to know of some problems on these rows."""
-        X, has_rows = self.X, not isinstance(self.kernel, Precomputed)
+        X, has_rows = self.plain_X, not isinstance(self.kernel, Precomputed)
         is_sparse = has_rows and (is_scipy(X) or isinstance(X, sparse.SparseRows))
         features = mean_row_length(X) if has_rows else 1
         return Shape(
@@ -135,7 +144,8 @@ class Training:
         if isinstance(self.kernel, Precomputed):
             matrix = self.X.toarray() if is_scipy(self.X) else self.X
             return Lookup(matrix), np.arange(float(self.n_rows))[:, None]
-        return self.kernel, sparse.SparseRows.from_scipy(self.X) if is_scipy(self.X) else self.X
+        X = self.plain_X
+        return self.plain_kernel, sparse.SparseRows.from_scipy(X) if is_scipy(X) else X
 
     def replace(self, **changes: object) -> "Training":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -156,7 +166,10 @@ def prepare(
     If `mesh` spans processes, the data is this process's share.
     """
     checks, names = Checks(), feature_names(X)
-    X = by_rows(as_rows(X))
+    X, y, sample_weight = (
+        replicated(part) if isinstance(part, jax.Array) else part
+        for part in (by_rows(as_rows(X)), y, sample_weight)
+    )
     if getattr(mesh, "is_multi_process", False):
         X, y, sample_weight = _with_other_processes(X, y, sample_weight)
     rows, width = X.shape
@@ -169,13 +182,21 @@ def prepare(
         value == "scale" for _, value in as_kernel(kernel).parameters() if isinstance(value, str)
     ):
         checks.require(jnp.isfinite(sparse.squared_norms(X).sum()), "X", "must have a variance")
-    finite, weight = stand_in((X, weight), checks.valid)
+    weight = stand_in(weight, checks.valid)
 
-    kernel = as_kernel(kernel).map_parts(lambda part: _resolve_gamma(part, finite, weight, squares))
-    check_parameters(kernel, width, checks)
+    def resolve(part: Kernel, own: Matrix) -> Kernel:
+        known = squares if own is X else checks.finite_rows(own) if is_scipy(own) else None
+        finite = stand_in(rounded(own), checks.valid)
+        part = part.map_parts(lambda inner: _resolve_gamma(inner, finite, weight, known))
+        check_parameters(part, own.shape[1], checks)
+        return without_closures(part.map_parts(_plain_numbers), own.shape[1])
+
+    kernel, plain, plain_X = unwrap(as_kernel(kernel), X, checks, resolve)
+    if has_wrapper(kernel):
+        check_parameters(kernel, width, checks)
+        kernel = without_closures(kernel, width)
     if isinstance(kernel, Precomputed):
         _check_gram(X)
-    kernel = kernel.map_parts(_plain_numbers)
 
     labels = traced_labels = None
     if task in CLASSIFIERS:
@@ -187,7 +208,7 @@ def prepare(
         weight = _weigh_classes(y, labels, weight, class_weight, checks)
     else:
         y = checks.vector(y, "y", rows) if task in REGRESSORS else np.ones(rows)
-    return Training(kernel, X, y, weight, labels, traced_labels, names, checks)
+    return Training(kernel, X, plain, plain_X, y, weight, labels, traced_labels, names, checks)
 
 
 def _with_other_processes(
@@ -205,7 +226,7 @@ def _with_other_processes(
 
 def _plain_numbers(kernel: Kernel) -> Kernel:
     """JAX would compile again for each type of number: 2, 2.0 and NumPy's."""
-    names = {name for name, _ in kernel.parameters()} - {"degree"}
+    names = {field.name for field in checked_fields(kernel)} - {"degree"}
     changes = {
         name: float(value)
         for name, value in vars(kernel).items()

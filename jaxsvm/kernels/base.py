@@ -1,31 +1,37 @@
-"""The base class of all kernels, and the kernels that combine or wrap others."""
+"""The base class of all kernels, and the kernels that its arithmetic makes."""
 
 import dataclasses
 import functools
+import numbers
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
+from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
 
+from jaxsvm.backend.arrays import integer_power
 from jaxsvm.backend.engine import is_traced, namespace
-from jaxsvm.backend.pytree import PyTree, brief, static
-from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.backend.pytree import PyTree, brief, static, with_static_code
+from jaxsvm.backend.types import Array, Scalar
 
 Point: TypeAlias = Scalar | Sequence[float]
 # One number, one for each feature, or for gamma the name of a rule.
 Parameter: TypeAlias = Scalar | Sequence[float] | str
+
+Sign: TypeAlias = Literal["positive", "not negative", "any"]
 
 _Kernel = TypeVar("_Kernel", bound="Kernel")
 _BUILT_IN: set[type] = set()
 _SHOWN_LEAVES = 4  # more would not fit on a line
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class Kernel(PyTree):
-    """A function of two points. Kernels add, multiply, and scale by a number.
+    """A function of two points. Kernels and numbers add and multiply, and `k ** 2` is a kernel.
 
-    A subclass declares its parameters as annotated fields, and defines `__call__(x, z)` in JAX.
+    A subclass declares its parameters as annotated fields, and defines `__call__(x, z)` in JAX. A
+    field whose default is `static()` is a setting, which is never traced.
     """
 
     __array_ufunc__ = None  # so that `numpy_scalar * kernel` reaches `__rmul__`
@@ -40,6 +46,9 @@ class Kernel(PyTree):
             # One array, not a tree of numbers; and a copy, which the caller cannot change.
             if isinstance(value, list | tuple | np.ndarray):
                 object.__setattr__(self, name, namespace(value).array(value, float))
+        for field in dataclasses.fields(self):
+            if field.init and not field.metadata:  # it may hold a network, with its functions
+                object.__setattr__(self, field.name, with_static_code(getattr(self, field.name)))
 
     def __call__(self, x: Point, z: Point) -> Array:
         """The kernel's value at two points. Given matrices, it is `jaxsvm.gram` of their rows."""
@@ -64,13 +73,30 @@ class Kernel(PyTree):
         shown = ", ".join(f"{name}={_shown(getattr(self, name))}" for name in fields)
         return f"{type(self).__name__}({shown})"
 
-    def __add__(self, other: "Kernel") -> "Kernel":
-        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+    def __add__(self, other: "Kernel | Scalar") -> "Kernel":
+        if isinstance(other, Kernel):
+            return Sum(self, other)
+        return Sum(self, Constant(other)) if _is_number(other) else NotImplemented
+
+    def __radd__(self, other: Scalar) -> "Kernel":
+        return self if type(other) is int and other == 0 else self + other  # `sum` starts from 0
 
     def __mul__(self, other: "Kernel | Scalar") -> "Kernel":
         return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, other: Scalar) -> "Kernel":
+        return Scaled(self, 1 / other) if _is_number(other) else NotImplemented
+
+    def __pow__(self, degree: int) -> "Kernel":
+        if not isinstance(degree, numbers.Integral) or degree < 0:
+            raise ValueError(f"A kernel's power must be a whole number from 0, but is {degree!r}.")
+        return Power(self, int(degree))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real | np.ndarray | jax.Array)
 
 
 def _shown(value: object) -> str:
@@ -91,7 +117,8 @@ def _accepting_matrices(definition: Callable[..., Array]) -> Callable[..., Array
         x, z = (as_number(rows) for rows in (x, z))
         if np.ndim(x) < 2 and np.ndim(z) < 2:
             return definition(kernel, x, z, *args, **keywords)
-        from jaxsvm.kernels.gram_matrix import gram  # which builds on this module
+        from jaxsvm.kernels.gram_matrix import gram  # these build on this module
+        from jaxsvm.kernels.wrappers import Custom
 
         if args or keywords or type(kernel).__call__ is not call:  # as through super()
             kernel = Custom(lambda x, z, k: definition(k, x, z, *args, **keywords), kernel)
@@ -126,10 +153,14 @@ def built_in(kind: type[_Kernel]) -> type[_Kernel]:
     return kind
 
 
+def checked_fields(kernel: Kernel) -> list[dataclasses.Field]:
+    """Those that `parameter` made."""
+    return [field for field in dataclasses.fields(kernel) if "sign" in field.metadata]
+
+
 def own_parameters(kernel: Kernel) -> list[tuple[str, Parameter]]:
     """The names and values of a kernel's built-in parameters, without those of its parts."""
-    fields = dataclasses.fields(kernel)
-    return [(f.name, getattr(kernel, f.name)) for f in fields if f.metadata.get("check")]
+    return [(field.name, getattr(kernel, field.name)) for field in checked_fields(kernel)]
 
 
 def require_number(name: str, value: Parameter) -> None:
@@ -141,9 +172,14 @@ def require_number(name: str, value: Parameter) -> None:
         )
 
 
-def parameter(default: Parameter) -> Any:  # as for `dataclasses.field`, it suits any annotation
-    """A field that is checked, and that `Kernel.parameters` lists."""
-    return dataclasses.field(default=default, metadata={"check": True})
+def parameter(default: Parameter, sign: Sign = "not negative", per_feature: bool = False) -> Any:
+    """A field that is checked, and that `Kernel.parameters` lists. It suits any annotation."""
+    return dataclasses.field(default=default, metadata={"sign": sign, "per_feature": per_feature})
+
+
+def degree_field(default: int) -> Any:
+    """A `parameter` that is a whole number, and static."""
+    return dataclasses.field(default=default, metadata={"static": True, "sign": "not negative"})
 
 
 def as_number(value: Parameter | Point) -> Array:
@@ -155,12 +191,21 @@ def as_number(value: Parameter | Point) -> Array:
 
 def not_negative(name: str, value: Parameter) -> Array:
     """The value. A negative one is an error or, where a transform allows no error, NaN."""
+    return _signed(name, value, operator.lt, "must not be negative")
+
+
+def positive(name: str, value: Parameter) -> Array:
+    """`not_negative`, for a value that must not be 0 either."""
+    return _signed(name, value, operator.le, "must be positive")
+
+
+def _signed(name: str, value: Parameter, is_wrong: Callable, rule: str) -> Array:
     require_number(name, value)
     if is_traced(value):
         traced = cast(jax.Array, value)
-        return traced * jax.numpy.where(traced < 0, np.nan, 1)
-    if (np.asarray(value) < 0).any():
-        raise ValueError(f"{name} must not be negative, but is {value}.")
+        return traced * jax.numpy.where(is_wrong(traced, 0), np.nan, 1)
+    if is_wrong(np.asarray(value), 0).any():
+        raise ValueError(f"{name} {rule}, but is {value}.")
     return np.asarray(value).tolist() if np.ndim(value) == 0 else np.asarray(value)
 
 
@@ -176,7 +221,43 @@ def coordinates(x: Point, z: Point) -> tuple[Array, Array]:
 
 
 @built_in
-class Sum(Kernel):
+class Constant(Kernel):
+    """k(x, z) = value, which `kernel + value` adds.
+
+    Args:
+        value: A number that is not negative.
+    """
+
+    value: Parameter = parameter(1.0)
+
+    def __call__(self, x: Point, z: Point) -> Array:
+        x, z = coordinates(x, z)
+        return not_negative("value", self.value) * namespace(x, z).ones((), (x + z).dtype)
+
+
+class _Mixture(Kernel):
+    @property
+    def terms(self) -> list[Kernel]:
+        """The kernels of which this is a weighted sum, in the order in which they were added."""
+        return [term for _, term in _weighted_terms(self, 1.0)]
+
+    @property
+    def weights(self) -> Array:
+        """The weight of each of the `terms`."""
+        weights = [weight for weight, _ in _weighted_terms(self, 1.0)]
+        return namespace(weights).array(weights, float)
+
+
+def _weighted_terms(kernel: Kernel, weight: Scalar) -> list[tuple[Scalar, Kernel]]:
+    if isinstance(kernel, Scaled):
+        return _weighted_terms(kernel.kernel, weight * as_number(kernel.scale))
+    if isinstance(kernel, Sum):
+        return _weighted_terms(kernel.left, weight) + _weighted_terms(kernel.right, weight)
+    return [(weight, kernel)]
+
+
+@built_in
+class Sum(_Mixture):
     """k(x, z) = left(x, z) + right(x, z), which `left + right` makes.
 
     Args:
@@ -208,7 +289,7 @@ class Product(Kernel):
 
 
 @built_in
-class Scaled(Kernel):
+class Scaled(_Mixture):
     """k(x, z) = scale * kernel(x, z), which `scale * kernel` makes.
 
     Args:
@@ -223,16 +304,17 @@ class Scaled(Kernel):
         return not_negative("scale", self.scale) * self.kernel(x, z)
 
 
-class Custom(Kernel):
-    """k(x, z) = function(x, z), or function(x, z, params) if there are params.
+@built_in
+class Power(Kernel):
+    """k(x, z) = kernel(x, z) ** degree, which `kernel ** degree` makes.
 
     Args:
-        function: Your own JAX function of two points, which returns a number.
-        params: A pytree of its parameters, which `grad` and `tune` can reach.
+        kernel: The kernel to raise.
+        degree: A whole number. It is static, so it cannot be traced.
     """
 
-    function: Callable[..., Array] = static()
-    params: Tree = None
+    kernel: Kernel
+    degree: int = degree_field(2)
 
     def __call__(self, x: Point, z: Point) -> Array:
-        return self.function(x, z) if self.params is None else self.function(x, z, self.params)
+        return integer_power(self.kernel(x, z), int(self.degree))

@@ -14,18 +14,37 @@ import numpy as np
 from jax import lax
 
 from jaxsvm import sparse
+from jaxsvm.backend.arrays import integer_power, map_rows
 from jaxsvm.backend.engine import namespace
 from jaxsvm.backend.exponential import fast_exp
 from jaxsvm.backend.linalg import submatrix
 from jaxsvm.backend.precision import through_float64
 from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.kernels import distances
-from jaxsvm.kernels.base import Kernel, Product, Scaled, Sum, as_number, built_in_type
-from jaxsvm.kernels.distances import Factors, Method, Tolerance
-from jaxsvm.kernels.inner_product import Linear, Polynomial, Sigmoid
+from jaxsvm.kernels.additive import Chi2, Periodic, chord_kernel, on_circles
+from jaxsvm.kernels.base import (
+    Constant,
+    Kernel,
+    Power,
+    Product,
+    Scaled,
+    Sum,
+    as_number,
+    built_in_type,
+)
+from jaxsvm.kernels.distances import Factors, Method, Sensitivity, Tolerance
+from jaxsvm.kernels.inner_product import (
+    Cosine,
+    Linear,
+    NormalisedKernel,
+    Polynomial,
+    Sigmoid,
+    Tanimoto,
+)
 from jaxsvm.kernels.precomputed import Lookup, Precomputed
 from jaxsvm.kernels.radial import DISTANCE_KERNELS, RBF, DistanceKernel
 from jaxsvm.kernels.split_rows import AnyRows, SplitRows, rounded, split, summands
+from jaxsvm.kernels.wrappers import Columns, column_indices
 from jaxsvm.sparse import Rows
 
 # Rows in the form that `block` takes: a pytree whose leaves have one row for each point.
@@ -45,13 +64,25 @@ def features(
         return distances.factors(cast(Rows, X), origin, as_number(kernel.gamma), dtype)
     if kind in DISTANCE_KERNELS:
         assert isinstance(kernel, DistanceKernel)
-        return distances.points(X, origin, as_number(kernel.gamma), lipschitz(kernel))
+        return distances.points(X, origin, as_number(kernel.gamma), kernel.sensitivity)
     if kind in (Sum, Product):
         assert isinstance(kernel, (Sum, Product))
         return features(kernel.left, X, origin), features(kernel.right, X, origin)
-    if kind is Scaled:
-        assert isinstance(kernel, Scaled)
+    if kind in (Scaled, Power):
+        assert isinstance(kernel, (Scaled, Power))
         return features(kernel.kernel, X, origin)
+    if kind is Columns:
+        assert isinstance(kernel, Columns)
+        return features(kernel.kernel, *columns_of(kernel, X, origin))
+    if kind is Periodic:
+        assert isinstance(kernel, Periodic)
+        return features(chord_kernel(kernel), on_circles(kernel, X, origin), None)
+    if kind in (Cosine, Tanimoto):
+        return rounded(X), sparse.squared_norms(rounded(X))[..., None]
+    if kind is Chi2:  # under a transform, a negative entry cannot raise
+        return namespace(X).where(cast(Array, rounded(X)) < 0, np.nan, rounded(X))
+    if kind is Constant:
+        return namespace(X).ones((*X.shape[:-1], 1), X.dtype)
     return X if kind is None else rounded(X)
 
 
@@ -69,7 +100,7 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
         return kernel.profile(namespace(negative).maximum(-negative, 0))
     if kind in DISTANCE_KERNELS:
         assert isinstance(kernel, DistanceKernel)
-        slope = lipschitz(kernel)
+        slope = kernel.sensitivity
         return kernel.profile(
             distances.squared_distances(left, right, as_number(kernel.gamma), slope, tolerance)
         )
@@ -91,6 +122,26 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
         assert isinstance(kernel, Scaled)
         values = block(kernel.kernel, left, right, _divided(tolerance, as_number(kernel.scale)))
         return namespace(values, kernel.scale).asarray(kernel.scale, values.dtype) * values
+    if kind is Power:
+        assert isinstance(kernel, Power)
+        values = block(kernel.kernel, left, right, _divided(tolerance, math.inf))
+        return integer_power(values, int(kernel.degree))
+    if kind is Columns:
+        assert isinstance(kernel, Columns)
+        return block(kernel.kernel, left, right, tolerance)
+    if kind is Periodic:
+        assert isinstance(kernel, Periodic)
+        return block(chord_kernel(kernel), left, right, tolerance)
+    if kind is Chi2:
+        assert isinstance(kernel, Chi2)
+        squared = distances.chi_squared(left, right, as_number(kernel.gamma))
+        return namespace(squared).exp(-squared)
+    if kind in (Cosine, Tanimoto):
+        assert isinstance(kernel, NormalisedKernel)
+        return kernel.profile(sparse.inner(left[0], right[0]), left[1], right[1].mT)
+    if kind is Constant:
+        assert isinstance(kernel, Constant)
+        return namespace(left, kernel).asarray(kernel.value, left.dtype) * left * right.mT
     if kind is Precomputed:
         return left[:, right[:, 0].astype(np.int32)]
     if kind is Lookup:
@@ -98,6 +149,41 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
         rows, columns = left[..., 0].astype(np.int32), right[..., 0].astype(np.int32)
         return submatrix(kernel.matrix, rows, columns).astype(left.dtype, copy=False)
     return _pair_by_pair(kernel, left, right)
+
+
+def columns_of(kernel: Columns, *rows: Tree) -> tuple:
+    """The kernel's columns of each set of rows, or of each point."""
+    select = functools.partial(
+        sparse.select_columns, columns=column_indices(kernel, rows[0].shape[-1])
+    )
+    return map_rows(select, rows)
+
+
+def diagonal(kernel: Kernel, X: Rows) -> Array:
+    """The kernel between each row and itself."""
+    kind, xp = built_in_type(kernel), namespace(kernel, X)
+    if kind in (*DISTANCE_KERNELS, Periodic, Chi2, Tanimoto, Constant):
+        return xp.full(X.shape[0], kernel.value if isinstance(kernel, Constant) else 1, X.dtype)
+    if kind is Linear:
+        return sparse.squared_norms(X)
+    if kind in (Polynomial, Sigmoid):
+        assert isinstance(kernel, (Polynomial, Sigmoid))
+        return kernel.profile(sparse.squared_norms(X, as_number(kernel.gamma)) + kernel.coef0)
+    if kind is Cosine:
+        return (sparse.squared_norms(X) > 0).astype(X.dtype)
+    if kind in (Sum, Product):
+        first, second = (diagonal(part, X) for part in kernel.parts().values())
+        return first + second if kind is Sum else first * second
+    if kind is Scaled:
+        assert isinstance(kernel, Scaled)
+        return as_number(kernel.scale) * diagonal(kernel.kernel, X)
+    if kind is Power:
+        assert isinstance(kernel, Power)
+        return integer_power(diagonal(kernel.kernel, X), int(kernel.degree))
+    if kind is Columns:
+        assert isinstance(kernel, Columns)
+        return diagonal(kernel.kernel, *columns_of(kernel, X))
+    return jax.vmap(lambda x: _pair_by_pair(kernel, x[None], x[None])[0, 0])(X)
 
 
 def rounded_block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance) -> Array:
@@ -115,8 +201,6 @@ def _divided(tolerance: Tolerance, factor: Scalar) -> Tolerance:
 
 
 def _pair_by_pair(kernel: Kernel, X: AnyRows, Z: AnyRows) -> Array:
-    if any(isinstance(rounded(rows), sparse.SparseRows) for rows in (X, Z)):
-        raise TypeError("A kernel of your own needs dense rows: pass X.toarray().")
     # A function of two points may build a vector for each pair, so rows go in batches.
     pair, entries = kernel, Z.shape[1]
     if isinstance(X, SplitRows) or isinstance(Z, SplitRows):
@@ -149,7 +233,7 @@ def _at_split_points(kernel: Kernel, x: AnyRows, z: AnyRows) -> Array:
 
 def lipschitz(kernel: Kernel) -> float:
     """The Lipschitz constant in r² of a built-in distance kernel, and otherwise infinity."""
-    return getattr(built_in_type(kernel), "lipschitz", math.inf)
+    return getattr(built_in_type(kernel), "sensitivity", Sensitivity()).lipschitz
 
 
 def has_product_form(kernel: Kernel) -> bool:
@@ -157,7 +241,7 @@ def has_product_form(kernel: Kernel) -> bool:
     return lipschitz(kernel) < math.inf
 
 
-def for_transform(kernel: Kernel, X: Rows) -> AnyRows:
+def for_transform(kernel: Kernel, X: AnyRows) -> AnyRows:
     """Concrete rows in a form whose distances survive `to_ambient`."""
     return split(X) if _may_subtract(kernel) else X
 
@@ -165,4 +249,6 @@ def for_transform(kernel: Kernel, X: Rows) -> AnyRows:
 def _may_subtract(kernel: Kernel) -> bool:
     """Whether the kernel uses distances, or is the user's and so might."""
     kind = built_in_type(kernel)
-    return kind in (None, *DISTANCE_KERNELS) or any(map(_may_subtract, kernel.parts().values()))
+    return kind in (None, Periodic, *DISTANCE_KERNELS) or any(
+        map(_may_subtract, kernel.parts().values())
+    )

@@ -5,9 +5,10 @@ import numbers
 import numpy as np
 
 from jaxsvm.backend.engine import is_traced, namespace
-from jaxsvm.kernels.base import Kernel, as_number, built_in_type, own_parameters, require_number
+from jaxsvm.kernels.base import Kernel, as_number, built_in_type, checked_fields, require_number
 from jaxsvm.kernels.inner_product import Sigmoid
 from jaxsvm.kernels.precomputed import Precomputed
+from jaxsvm.kernels.wrappers import Columns, Mapped, column_indices
 from jaxsvm.validation import Checks
 
 
@@ -23,21 +24,32 @@ def as_kernel(kernel: object) -> Kernel:
 def check_parameters(kernel: Kernel, n_features: int | None, checks: Checks) -> None:
     """A user's code may map the rows to any width, so inside it `n_features` is None."""
     n_features = n_features if built_in_type(as_kernel(kernel)) else None
+    if isinstance(kernel, Columns) and n_features:
+        n_features = len(column_indices(kernel, n_features))
+    if isinstance(kernel, Columns | Mapped):
+        as_kernel(kernel.kernel)
     for part in kernel.parts().values():
         if isinstance(part, Precomputed):
             raise TypeError("Precomputed() cannot be added or multiplied: do that to the matrix.")
         check_parameters(part, n_features, checks)
-    for name, value in own_parameters(kernel):
+    for field in checked_fields(kernel):
+        name, value, per_feature = (
+            field.name,
+            getattr(kernel, field.name),
+            field.metadata.get("per_feature"),
+        )
         require_number(name, value)
         if name == "degree" and not isinstance(value, numbers.Integral):
             raise ValueError(f"degree must be a whole number, but is {value!r}.")
         width = n_features or np.size(value)
-        if np.shape(value) not in ((), (width,) if name == "gamma" else ()):
-            each = f", or one for each of the {width} features" * (name == "gamma")
+        if np.shape(value) not in ((), (width,) if per_feature else ()):
+            each = f", or one for each of the {width} features" if per_feature else ""
             raise ValueError(f"{name} must be one number{each}, not shape {np.shape(value)}.")
         value = as_number(value) if is_traced(value) else np.asarray(value, float)
         checks.require(namespace(value).isfinite(value), name, "must be finite", value)
-        if name != "coef0":
+        if field.metadata["sign"] == "positive":
+            checks.require(value > 0, name, "must be positive", value)
+        elif field.metadata["sign"] == "not negative":
             checks.require(value >= 0, name, "must not be negative", value)
 
 

@@ -18,6 +18,7 @@ from jaxsvm.backend import engine
 from jaxsvm.backend.arrays import absolute, bits_of, marked_first, slice_at, take
 from jaxsvm.backend.engine import any_in_batch, cond, namespace, stop_gradient
 from jaxsvm.backend.linalg import squared_lengths
+from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.sparse_rows import is_sparse
 from jaxsvm.backend.tiling import cheap_differences
 from jaxsvm.backend.types import Array, Condition, Scalar
@@ -28,7 +29,6 @@ from jaxsvm.sparse import Rows, SparseRows
 # In float32 a smaller gain matters, since scores are then near the limit of their accuracy.
 _LEAST_MAGNIFICATION, _LEAST_FLOAT32_MAGNIFICATION = 16.0, 4.0
 _FLOAT32_ERROR = 2.0**-22  # the product form's usual error, for rows with r² = 1 from the origin
-_VANISHED = 2500.0  # an r² at which every distance kernel is below 1e-21
 _FEW_COLUMNS = 191  # beyond this, copying the rows costs more than adding the norms afterwards
 _UNROLLED = 16  # features subtracted in one pass over a block
 _CACHED_ENTRIES = 1 << 19  # a larger block costs too much to check pair by pair
@@ -49,6 +49,13 @@ class Method(enum.Enum):
 
 # The error allowed in each kernel entry. 0 asks for nearly all that the precision can give.
 Tolerance: TypeAlias = Scalar | Method
+
+
+class Sensitivity(NamedTuple):
+    """How much a kernel magnifies an error in r². Its Lipschitz constant in r is at most 1."""
+
+    lipschitz: float = math.inf  # in r²
+    reach: float = 2500.0  # an r² beyond which it is below 1e-21
 
 
 class Points(NamedTuple):
@@ -108,7 +115,7 @@ def _points_of(centred: Rows, gamma: Scalar) -> Points:
     return Points(centred, sparse.squared_norms(centred, gamma))
 
 
-def points(X: AnyRows, origin: Array | None, gamma: Scalar, lipschitz: float) -> Points:
+def points(X: AnyRows, origin: Array | None, gamma: Scalar, sensitivity: Sensitivity) -> Points:
     """Points for `squared_distances`."""
     xp, centred = namespace(X, origin, gamma), rounded(X)
     if not is_sparse(centred):
@@ -118,14 +125,14 @@ def points(X: AnyRows, origin: Array | None, gamma: Scalar, lipschitz: float) ->
         # Squares must not overflow. Clipping only brings rows closer, so it hides no near pair.
         limit = float(np.finfo(centred.dtype).max) ** 0.4
         centred = xp.where(absolute(centred) > limit, xp.sign(centred) * limit, centred)
-    hashes = _hashes(X) if lipschitz == math.inf else None
+    hashes = _hashes(X) if sensitivity.lipschitz == math.inf else None
     return _points_of(centred, gamma)._replace(rows=X, hashes=hashes)
 
 
 def squared_distances(
-    left: Points, right: Points, gamma: Scalar, lipschitz: float, tolerance: Tolerance
+    left: Points, right: Points, gamma: Scalar, sensitivity: Sensitivity, tolerance: Tolerance
 ) -> Array:
-    """r², so exact that a kernel with this Lipschitz constant in r² is within `tolerance`."""
+    """r², so exact that a kernel of this sensitivity is within `tolerance`."""
     xp = namespace(left, right, gamma)
     gamma = xp.asarray(gamma, left.norms.dtype)
     assert left.rows is not None and right.rows is not None
@@ -136,10 +143,10 @@ def squared_distances(
 
     if n_sparse == 2:
         assert not isinstance(tolerance, Method)
-        return factor * _by_large_columns(left, right, factor, weights, lipschitz, tolerance)
-    if isinstance(tolerance, Method) or (narrow and lipschitz == math.inf):
+        return factor * _by_large_columns(left, right, factor, weights, sensitivity, tolerance)
+    if isinstance(tolerance, Method) or (narrow and sensitivity.lipschitz == math.inf):
         return factor * _by_differences(left.rows, right.rows, weights)
-    return _checked(left, right, factor, weights, lipschitz, tolerance)
+    return _checked(left, right, factor, weights, sensitivity, tolerance)
 
 
 def _checked(
@@ -147,7 +154,7 @@ def _checked(
     right: Points,
     factor: Array,
     weights: Array | None,
-    lipschitz: float,
+    sensitivity: Sensitivity,
     tolerance: Scalar,
 ) -> Array:
     """r² by the product form or, if that would be unsafe for any pair, by differences."""
@@ -155,7 +162,7 @@ def _checked(
     if weights is not None and not is_sparse(left.centred):
         # A gamma of 0 still has a derivative.
         bounded = _points_of(left.centred, namespace(gamma).where(gamma > 0, gamma, gamma.max()))
-    limit = _unsafe_below(bounded, lipschitz, tolerance)
+    limit = _unsafe_below(bounded, sensitivity, tolerance)
     has_far_row = any_in_batch(limit > 0)
 
     def multiplied() -> Array:
@@ -164,7 +171,10 @@ def _checked(
     def subtracted() -> Array:
         return engine.recomputed(_by_differences, left.rows, right.rows, weights)
 
-    if left.norms.size * right.norms.shape[-1] > _CACHED_ENTRIES and lipschitz < math.inf:
+    if (
+        left.norms.size * right.norms.shape[-1] > _CACHED_ENTRIES
+        and sensitivity.lipschitz < math.inf
+    ):
         return cond(has_far_row, lambda: factor * subtracted(), multiplied)
     squared, unsafe = _unsafe_pairs(multiplied(), limit, left, right)
     redo = cond(has_far_row, lambda: any_in_batch(unsafe), lambda: False)
@@ -203,7 +213,7 @@ def _unit_error(terms: Scalar, dtype: type | np.dtype) -> Array:
     return 2 * (terms + 2) * float(np.finfo(dtype).eps)  # type: ignore[return-value]
 
 
-def _unsafe_below(rows: Points, lipschitz: float, tolerance: Scalar) -> Array:
+def _unsafe_below(rows: Points, sensitivity: Sensitivity, tolerance: Scalar) -> Array:
     """For each row, the r² below which the product form could miss the tolerance.
 
     An error e in r² changes the kernel by at most e * lipschitz, and also by at most e / 2r.
@@ -215,8 +225,8 @@ def _unsafe_below(rows: Points, lipschitz: float, tolerance: Scalar) -> Array:
     allowed = xp.maximum(tolerance / unit_error, _LEAST_MAGNIFICATION)
     if norms.dtype == np.float32:  # its worst case would never pass, so its usual error decides
         allowed = xp.maximum(tolerance / _FLOAT32_ERROR, _LEAST_FLOAT32_MAGNIFICATION)
-    limit = xp.minimum((norms / (2 * allowed)) ** 2, _VANISHED) + unit_error * norms
-    return xp.where(norms * lipschitz > allowed, limit, -np.inf)
+    limit = xp.minimum((norms / (2 * allowed)) ** 2, sensitivity.reach) + unit_error * norms
+    return xp.where(norms * sensitivity.lipschitz > allowed, limit, -np.inf)
 
 
 def _unsafe_pairs(squared: Array, limit: Array, left: Points, right: Points) -> tuple[Array, Array]:
@@ -277,7 +287,22 @@ def _add_columns(
     return _add_differences(total, X, Z, None if weights is None else take(weights, columns))
 
 
-def _add_differences(total: Array, X: AnyRows, Z: AnyRows, weights: Array | None) -> Array:
+def chi_squared(X: Array, Z: Array, gamma: Scalar) -> Array:
+    """Σ gamma (x - z)² / (x + z) between all pairs of dense rows."""
+    xp = namespace(X, Z, gamma)
+    gamma, total = xp.asarray(gamma, X.dtype), xp.zeros((*X.shape[:-1], Z.shape[-2]), X.dtype)
+    total = _add_differences(total, X, Z, gamma if gamma.ndim else None, relative=True)
+    return total if gamma.ndim else gamma * total
+
+
+def least_divisor(dtype: np.dtype) -> float:
+    """Adding this to x + z changes no term that matters, and keeps derivatives at 0 finite."""
+    return float(np.finfo(dtype).tiny) ** 0.4
+
+
+def _add_differences(
+    total: Array, X: AnyRows, Z: AnyRows, weights: Array | None, relative: bool = False
+) -> Array:
     xp, width = namespace(total), X.shape[-1]
     # At least two passes: without a loop, XLA fuses them with the kernel into far slower code.
     passes = max(2, -(-width // _UNROLLED))
@@ -295,6 +320,10 @@ def _add_differences(total: Array, X: AnyRows, Z: AnyRows, weights: Array | None
             difference = sum((rest[k][..., None] for rest in x[1:]), difference)
             difference = sum((-rest[k][..., None, :] for rest in z[1:]), difference)
             difference *= difference if weights is None else weights[k] * difference
+            if relative:
+                difference /= (x[0][k] + least_divisor(total.dtype))[..., None] + z[0][k][
+                    ..., None, :
+                ]
             total += difference
         return total
 
@@ -308,7 +337,7 @@ def _by_large_columns(
     right: Points,
     factor: Array,
     weights: Array | None,
-    lipschitz: float,
+    sensitivity: Sensitivity,
     tolerance: Scalar,
 ) -> Array:
     """Σ weights (x - z)² for sparse rows: by differences in some columns, and products in the rest.
@@ -334,7 +363,7 @@ def _by_large_columns(
         squared = x_norms[:, None] + z_norms[None] - sparse.inner(X, Z, 2 * rest)
         squared = engine.fori_loop(np.int32(0), -(-count // size), add, _denoised(squared, x_norms))
         scale = stop_gradient(xp.where(factor > 0, factor, 1))  # 0 still has a derivative
-        limit = _unsafe_below(Points(X, scale * x_norms), lipschitz, tolerance) / scale
+        limit = _unsafe_below(Points(X, scale * x_norms), sensitivity, tolerance) / scale
         squared, unsafe = _unsafe_pairs(squared, limit, left, right)
         # Entries below this make up at most half of their row's norm.
         least = xp.where(unsafe.any(1), x_norms / (2 * sparse.row_lengths(X)), np.nan)
@@ -342,4 +371,4 @@ def _by_large_columns(
         return large | moves, squared, moves.any()
 
     first = xp.zeros(X.width, bool), xp.zeros((len(X), len(Z)), X.dtype), xp.asarray(True)
-    return engine.while_loop(lambda carry: carry[2], attempt, first)[1]
+    return engine.while_loop(lambda carry: carry[2], attempt, varying_like(first, left))[1]

@@ -1,4 +1,4 @@
-"""The whole Gram matrix, for those who want it."""
+"""The whole Gram matrix and its diagonal, for those who want it."""
 
 import functools
 import os
@@ -9,27 +9,39 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm.backend import compiled, devices, failures
-from jaxsvm.backend.arrays import bucket, by_rows, pad_rows, to_ambient
+from jaxsvm.backend.arrays import bucket, by_rows, pad_rows, to_ambient, to_numpy
 from jaxsvm.backend.engine import under_transform
+from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.tiling import Tiling, fill_matrix, matrix_tiling
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels import blocks
-from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.base import Kernel, is_built_in
 from jaxsvm.kernels.blocks import Features
 from jaxsvm.kernels.checks import check_parameters
+from jaxsvm.kernels.closures import without_closures
 from jaxsvm.kernels.engines import choose_engine, compile_option
 from jaxsvm.kernels.precomputed import Precomputed
-from jaxsvm.kernels.split_rows import AnyRows
+from jaxsvm.kernels.split_rows import AnyRows, rounded
 from jaxsvm.kernels.tiles import ENTRY_ERROR, origin_of, tolerance_for, whole_gram
+from jaxsvm.kernels.unwrapping import unwrap_both
 from jaxsvm.sparse import Rows, SparseRows
 from jaxsvm.status import Status
-from jaxsvm.validation import Checks, Table, as_rows, feature_names, is_scipy, mean_row_length
+from jaxsvm.validation import (
+    Checks,
+    Matrix,
+    Table,
+    as_rows,
+    feature_names,
+    is_scipy,
+    mean_row_length,
+)
 
 MAX_BYTES = 64 << 30
 _SIDE = 840  # of a compiled tile; a power of two would be three times slower to transpose
 _REPAYS_FROM = 2e8  # entries, on which compiled code saves as long as it takes to compile
 
 
+@standard_promotion
 def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | None = None) -> Array:
     """The Gram matrix K[i, j] = kernel(X[i], Z[j]).
 
@@ -43,22 +55,11 @@ def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | No
         A NumPy array in float64 or, under a transform, a JAX array in its precision. A matrix of
         more than 64 GiB, or more than the machine's memory, is refused.
     """
-    compile = compile_option(compile, X)
-    symmetric, x_names, z_names = Z is None, feature_names(X), feature_names(Z)
-    if x_names and z_names and x_names != z_names:
-        raise ValueError(f"X has the columns {list(x_names)}, but Z has {list(z_names)}.")
-    X = as_rows(X)
-    Z = X if symmetric else as_rows(Z, "Z")
-    if X.shape[1] != Z.shape[1]:
-        raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}.")
-    checks = Checks()
-    check_parameters(kernel, X.shape[1], checks)
-    if isinstance(kernel, Precomputed):
-        raise TypeError("With Precomputed(), X is the Gram matrix already.")
+    compile, symmetric, checks = compile_option(compile, X), Z is None, Checks()
+    kernel, X, Z = checked_arguments(kernel, X, Z, checks)
     advice = "fit_svc and decision_function never form it: give them the kernel and the rows."
     refuse_if_too_large(X.shape[0], Z.shape[0], advice)
-    Checks().finite_rows(X)
-    Checks().finite_rows(Z, "Z")
+    kernel, X, Z = unwrap_both(kernel, X, Z, checks)
     traced = under_transform(kernel, X, Z)
     entries, features = X.shape[0] * Z.shape[0], mean_row_length(X)
     X, Z = (SparseRows.from_scipy(rows) if is_scipy(rows) else rows for rows in (X, Z))
@@ -71,6 +72,54 @@ def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | No
         return _by_numpy(kernel, X, None if symmetric else Z)
     with devices.placed(entries, features):
         return _by_xla(kernel, X, None if symmetric else Z)
+
+
+@standard_promotion
+def diag(kernel: Kernel, X: Table) -> Array:
+    """The diagonal of the Gram matrix, kernel(X[i], X[i]), without the matrix.
+
+    Args:
+        kernel: A kernel whose gamma, if it has one, is a number.
+        X: Dense or sparse rows.
+
+    Returns:
+        A number for each row, in NumPy's float64 or, under a transform, in its precision.
+    """
+    checks = Checks()
+    kernel, X, _ = checked_arguments(kernel, X, None, checks)
+    kernel, X, _ = unwrap_both(kernel, X, X, checks)
+    X = SparseRows.from_scipy(X) if is_scipy(X) else rounded(X)
+    if under_transform(kernel, X):
+        return compiled.trace(_traced_diagonal, *to_ambient((kernel, X)), checks.valid)
+    X = X.astype(float)
+    with np.errstate(all="ignore"):
+        if is_built_in(kernel):
+            return _finite(np.asarray(blocks.diagonal(to_numpy(kernel), X)))
+        padded = pad_rows(X, bucket(len(X)))
+        return _finite(np.array(compiled.run(blocks.diagonal, kernel, padded))[: len(X)])
+
+
+def _traced_diagonal(kernel: Kernel, X: Rows, valid: Scalar) -> Array:
+    return failures.contained(blocks.diagonal, jnp.logical_not(valid), kernel, X)
+
+
+def checked_arguments(
+    kernel: Kernel, X: Table, Z: Table | None, checks: Checks
+) -> tuple[Kernel, Matrix, Matrix]:
+    """A kernel and two sets of rows, as a user gave them. Z is X by default."""
+    x_names, z_names = feature_names(X), feature_names(Z)
+    if x_names and z_names and x_names != z_names:
+        raise ValueError(f"X has the columns {list(x_names)}, but Z has {list(z_names)}.")
+    X = as_rows(X)
+    Z = X if Z is None else as_rows(Z, "Z")
+    if X.shape[1] != Z.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}.")
+    check_parameters(kernel, X.shape[1], checks)
+    if isinstance(kernel, Precomputed):
+        raise TypeError("With Precomputed(), X is the Gram matrix already.")
+    Checks().finite_rows(X)
+    Checks().finite_rows(Z, "Z")
+    return without_closures(kernel, X.shape[1]), X, Z
 
 
 def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:

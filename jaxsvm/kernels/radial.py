@@ -15,7 +15,9 @@ from jaxsvm.kernels.base import (
     coordinates,
     not_negative,
     parameter,
+    positive,
 )
+from jaxsvm.kernels.distances import Sensitivity
 
 _UNDERFLOWED = 1e6  # an r² at which exp(-r) is 0, and a polynomial beside it is still finite
 
@@ -28,11 +30,9 @@ class DistanceKernel(Kernel):
             1 / (features × the variance of X), and "auto" into 1 / features.
     """
 
-    gamma: Parameter = parameter("scale")
+    gamma: Parameter = parameter("scale", per_feature=True)
 
-    # The Lipschitz constant in r², by which the kernel magnifies rounding error. That in r is at
-    # most 1.
-    lipschitz: ClassVar[float] = math.inf
+    sensitivity: ClassVar[Sensitivity] = Sensitivity()
 
     @classmethod
     def from_sigma(cls, sigma: Parameter) -> Self:
@@ -74,7 +74,7 @@ class RBF(DistanceKernel):
             1 / (features × the variance of X), and "auto" into 1 / features.
     """
 
-    lipschitz = 1.0
+    sensitivity = Sensitivity(1.0)
 
     @classmethod
     def from_sigma(cls, sigma: Parameter) -> Self:
@@ -112,7 +112,7 @@ class Matern32(DistanceKernel):
             1 / (features × the variance of X), and "auto" into 1 / features.
     """
 
-    lipschitz = 1.5
+    sensitivity = Sensitivity(1.5)
 
     def profile(self, squared: Array) -> Array:
         return _radial(3 * squared, lambda s: 1 + s, lambda q: 1 - q / 2, 1)
@@ -127,7 +127,7 @@ class Matern52(DistanceKernel):
             1 / (features × the variance of X), and "auto" into 1 / features.
     """
 
-    lipschitz = 5 / 6
+    sensitivity = Sensitivity(5 / 6)
 
     def profile(self, squared: Array) -> Array:
         return _radial(
@@ -135,4 +135,24 @@ class Matern52(DistanceKernel):
         )
 
 
-DISTANCE_KERNELS = (RBF, Laplacian, Matern32, Matern52)
+@built_in
+class RationalQuadratic(DistanceKernel):
+    """k(x, z) = (1 + r² / alpha) ** -alpha, where r² = Σ gamma (x - z)².
+
+    Args:
+        gamma: One number or one for each feature, or "scale" or "auto", as for `RBF`.
+        alpha: A positive number. The kernel tends to `RBF` as it grows, and has heavier tails as it
+            shrinks.
+    """
+
+    alpha: Parameter = parameter(1.0, "positive")
+
+    sensitivity = Sensitivity(1.0, reach=math.inf)
+
+    def profile(self, squared: Array) -> Array:
+        xp = namespace(squared, self.alpha)
+        alpha = xp.asarray(positive("alpha", self.alpha), squared.dtype)
+        return xp.exp(-alpha * xp.log1p(squared / alpha))
+
+
+DISTANCE_KERNELS = (RBF, Laplacian, Matern32, Matern52, RationalQuadratic)

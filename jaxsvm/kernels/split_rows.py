@@ -45,9 +45,14 @@ class SplitRows(PyTree):
 AnyRows = Rows | SplitRows
 
 
-def split(X: Rows) -> AnyRows:
+def split(X: AnyRows) -> AnyRows:
     """Concrete rows in two parts, if the ambient precision would lose their differences."""
-    if is_traced(X) or X.dtype == np.float32 or ambient_float() != np.float32:
+    if (
+        isinstance(X, SplitRows)
+        or is_traced(X)
+        or X.dtype == np.float32
+        or ambient_float() != np.float32
+    ):
         return X
     values = np.asarray(X.values if isinstance(X, SparseRows) else X)
     if not _may_lose_differences(values):

@@ -14,6 +14,7 @@ from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.failures import shield, spoil
 from jaxsvm.backend.pytree import PyTree, brief, static
 from jaxsvm.backend.types import Array, Scalar, Tree
+from jaxsvm.extras import require
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.inner_product import is_linear
@@ -100,6 +101,24 @@ class Model(PyTree):
             labels=Labels.of([-1, 1]) if task in CLASSIFIERS else None,
             n_training_rows=X.shape[0] if isinstance(kernel, Precomputed) else None,
         )
+
+    @staticmethod
+    def from_sklearn(estimator: object, *, probability: bool = False) -> "Model":
+        """Make a model with the scores of a fitted `sklearn.svm` estimator.
+
+        Args:
+            estimator: Any of the seven. If its kernel is a function, the model scores the matrix
+                that the function gives between new rows and the training rows.
+            probability: Whether to take its probabilities too. `predict` then gives the most
+                probable class, which near the boundary can differ from the estimator's.
+
+        Returns:
+            A model without `info`.
+        """
+        require("sklearn", "sklearn")
+        from jaxsvm.model.from_sklearn import convert
+
+        return convert(estimator, probability)
 
     @property
     def support(self) -> Array:

@@ -16,12 +16,13 @@ from jaxsvm.backend.placement import check_mesh
 from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.backend.tiling import by_row_tiles
 from jaxsvm.backend.types import Array, Engine, Scalar, Tree
-from jaxsvm.kernels import Precomputed, blocks
+from jaxsvm.kernels import Kernel, Precomputed, blocks
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.distances import Factors, Method, product_error
 from jaxsvm.kernels.engines import choose_engine
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.tiles import origin_of, tolerance_for
+from jaxsvm.kernels.unwrapping import check_rows, unwrap, unwrap_both
 from jaxsvm.model import Model, combine, in_numpy, voting
 from jaxsvm.model.expansion import Expansion, layout
 from jaxsvm.sparse import Rows, SparseRows
@@ -55,6 +56,13 @@ def _check(model: Model) -> None:
     check_parameters(model.kernel, model.n_features, Checks())
 
 
+def _unwrapped(model: Model) -> Model | None:
+    """The model with `Mapped` and `Columns` applied to its support vectors, if that changes it."""
+    Z = model.support_vectors
+    kernel, Z, _ = unwrap_both(model.kernel, Z, Z, Checks())
+    return None if kernel is model.kernel else model.replace(kernel=kernel, support_vectors=Z)
+
+
 def _remember(model: Model, name: Hashable, compute: Callable[[], _T]) -> _T:
     if name not in model.prepared:
         model.prepared[name] = compute()
@@ -63,25 +71,42 @@ def _remember(model: Model, name: Hashable, compute: Callable[[], _T]) -> _T:
 
 @dataclass(frozen=True)
 class Scorer:
-    """A model, and where its scores are computed."""
+    """A model, and where its scores are computed.
+
+    If `wrapped` is a kernel, the model is its plain form, and new rows must be unwrapped too.
+    """
 
     model: Model
+    wrapped: Kernel | None
     engine: Engine
     mesh: Mesh | None
 
     @classmethod
     def of(cls, model: Model, X: Matrix, compile: bool | None, mesh: Mesh | None) -> Self:
+        plain = _remember(model, "plain", lambda: _unwrapped(model))
+        wrapped, model = (None, model) if plain is None else (model.kernel, plain)
         entries = X.shape[0] * len(model.dual_coef)
         products = entries * (mean_row_length(X) + devices.PRODUCTS_PER_ENTRY)
         if entries * (X.shape[1] + np.size(model.intercept)) <= _CALL_PRODUCTS:
             compile = False
         repays, has_mesh = entries >= _REPAYS_FROM, mesh is not None
-        return cls(model, choose_engine(model.kernel, compile, repays, products, has_mesh), mesh)
+        engine = choose_engine(model.kernel, compile, repays, products, has_mesh)
+        return cls(model, wrapped, engine, mesh)
+
+    def _plain_rows(self, X: Matrix) -> Matrix:
+        if self.wrapped is None:
+            check_rows(self.model.kernel, X, Checks(), stays_sparse=False)
+            return X
+        if not is_scipy(X):
+            return unwrap(self.wrapped, X, Checks())[2]
+        size = _BATCH_NUMBERS // X.shape[1] + 1
+        parts = (X[start : start + size].toarray() for start in range(0, X.shape[0] or 1, size))
+        return np.vstack([self._plain_rows(part) for part in parts])
 
     @np.errstate(all="ignore")
     def scores(self, X: Matrix, finish: voting.Finish | None = None) -> Array:
         """The binary scores of X, passed through `finish` if it is given."""
-        model = self.model
+        model, X = self.model, self._plain_rows(X)
         values: Array
         if len(model.dual_coef) == 0 or X.shape[0] == 0:
             values = np.zeros((X.shape[0], *np.shape(model.intercept))) + model.intercept
@@ -112,7 +137,7 @@ class Scorer:
             return None
         size = _remember(model, "error size", lambda: _error_size(model))
         shared = self._expansion(float32=True), size
-        return self._map(_screen, shared, X, multiclass=model.multiclass)
+        return self._map(_screen, shared, self._plain_rows(X), multiclass=model.multiclass)
 
     def _expansion(self, float32: bool) -> Expansion:
         def build() -> Expansion:

@@ -17,14 +17,21 @@ from jaxsvm import sparse
 from jaxsvm.backend import compiled, failures
 from jaxsvm.backend.arrays import ambient_float, take, to_ambient
 from jaxsvm.backend.engine import is_traced, namespace, under_transform
+from jaxsvm.backend.export import in_fixed_tiles
+from jaxsvm.backend.precision import standard_promotion
+from jaxsvm.backend.sharding import by_shards
 from jaxsvm.backend.tiling import Tiling, map_tiles
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels import Precomputed, blocks
+from jaxsvm.kernels.base import Kernel, is_built_in
 from jaxsvm.kernels.checks import check_parameters
+from jaxsvm.kernels.closures import without_closures
 from jaxsvm.kernels.engines import compile_option
+from jaxsvm.kernels.gram_matrix import checked_arguments
 from jaxsvm.kernels.inner_product import is_linear
-from jaxsvm.kernels.split_rows import AnyRows, SplitRows
+from jaxsvm.kernels.split_rows import AnyRows, SplitRows, rounded
 from jaxsvm.kernels.tiles import origin_of, tolerance_for
+from jaxsvm.kernels.unwrapping import unwrap_both
 from jaxsvm.labels import survives, traced_array, unused_integer
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, by_problem, in_numpy, normals, voting
 from jaxsvm.model.concrete import Scorer, on_host
@@ -112,7 +119,7 @@ def predict(
     classes: Vector = model.classes if model.task in CLASSIFIERS else np.array([-1, 1])
     if not is_traced(index):
         return np.asarray(classes)[index]
-    labels = traced_array(classes)[index]
+    labels = by_shards(lambda index, classes: classes[index], index, traced_array(classes))
     # Labels of a concrete model keep their type, since programs index with them.
     may_be_float = is_traced(model) and (is_traced(classes) or survives(classes, ambient_float()))
     if labels.dtype.kind == "f" or may_be_float:
@@ -122,12 +129,37 @@ def predict(
     return jnp.where(index < 0, unused_integer(classes, labels.dtype), labels)
 
 
+@standard_promotion
+def matvec(kernel: Kernel, X: Table, Z: Table, V: Table, *, compile: bool | None = None) -> Array:
+    """The product gram(kernel, X, Z) @ V, in memory linear in the rows, derivatives included.
+
+    Args:
+        kernel: A kernel whose gamma, if it has one, is a number.
+        X: Dense or sparse rows.
+        Z: Rows of the same width.
+        V: A number for each row of Z, or a matrix with a row for each.
+        compile: True for XLA and False for NumPy. By default only large work is compiled.
+
+    Returns:
+        A number, or a row like V's, for each row of X: in NumPy's float64 or, under a transform,
+        in its precision.
+    """
+    compile = compile_option(compile, X)
+    kernel, X, Z = checked_arguments(kernel, X, Z, Checks())
+    V = as_rows(V, "V", point_allowed=True)
+    V = V.toarray() if is_scipy(V) else V
+    if len(V) != Z.shape[0] or 0 in V.shape[1:]:
+        raise ValueError(
+            f"V must have a row for each of the {Z.shape[0]} of Z, not shape {V.shape}."
+        )
+    Checks().finite_rows(V if V.ndim == 2 else V[:, None], "V")
+    Z = sparse.SparseRows.from_scipy(Z) if is_scipy(Z) else Z
+    model = Model(kernel, Z, V.astype(float), np.zeros(V.shape[1:]), task="svr")
+    return _apply(model, X, None, compile, lambda scorer, X: scorer.scores(X))
+
+
 def check_columns(model: Model, X: Table) -> None:
-    if (
-        _checked(model).feature_names
-        and (names := column_names(X))
-        and names != model.feature_names
-    ):
+    if model.feature_names and (names := column_names(X)) and names != model.feature_names:
         raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names or ())}.")
 
 
@@ -152,12 +184,15 @@ class _Traced:
             X = sparse.SparseRows.from_scipy(X) if stays_sparse else X.toarray()
         checks = Checks()
         check_parameters(model.kernel, model.n_features, checks)
-        if is_linear(model.kernel) and not is_traced(model):
-            model, X = _recentred(in_numpy(model), X)
-        X, Z = (blocks.for_transform(model.kernel, rows) for rows in (X, Z))
         if model.support_remainders is not None:
             Z = SplitRows(model.support_vectors, model.support_remainders)
-        model = model.replace(support_vectors=Z, support_remainders=None, info=None)
+        kernel, X, Z = unwrap_both(model.kernel, X, Z, checks)
+        model = model.replace(kernel=kernel, support_vectors=Z, support_remainders=None, info=None)
+        if is_linear(kernel):
+            model = model.replace(support_vectors=rounded(Z))
+            model, X = (model, X) if is_traced(model) else _recentred(in_numpy(model), X)
+        X, Z = (blocks.for_transform(kernel, rows) for rows in (X, model.support_vectors))
+        model = model.replace(support_vectors=Z)
         return compiled.trace(_traced_results, *to_ambient((model, X)), checks.valid, finish=finish)
 
     def screen(self, _: Matrix) -> None:
@@ -186,6 +221,7 @@ def _class_index(scorer: Scorer | _Traced, X: Matrix) -> Array:
     return index
 
 
+@standard_promotion
 def _apply(
     model: Model,
     X: Table,
@@ -204,6 +240,10 @@ def _apply(
             f"X has {X.shape[1]} columns, but the model has {model.n_features} {unit}."
         )
     Checks().finite_rows(X)
+    if not model.prepared and not is_built_in(model.kernel):
+        check_parameters(model.kernel, model.n_features, Checks())
+        kernel = without_closures(model.kernel, model.n_features)
+        model = model.replace(kernel=kernel) if is_traced(kernel) else model
     if under_transform(X) or (not model.prepared and is_traced(model)):
         result = function(_Traced(model), _scaled(model, X))
     else:
@@ -250,7 +290,14 @@ def _recentred(model: Model, X: Matrix) -> tuple[Model, Matrix]:
 
 
 def _traced_results(model: Model, X: AnyRows, valid: Scalar, finish: voting.Finish | None) -> Array:
+    def on_device(X: AnyRows, model: Model) -> Array:
+        return in_fixed_tiles(functools.partial(_results, model, finish=finish), X)
+
     model = model.replace(intercept=jnp.where(valid, model.intercept, jnp.nan))
+    return by_shards(on_device, X, model)
+
+
+def _results(model: Model, X: AnyRows, finish: voting.Finish | None) -> Array:
     if finish is None:
         return by_problem(_traced_scores, model, X)
 

@@ -46,9 +46,12 @@ class CrossValidation:
 
         gamma="scale" and class_weight="balanced" see only the fold's training rows.
         """
-        return [
-            self._training(kernel, fold) for kernel in kernels for fold in range(len(self.splits))
-        ]
+        trainings = []
+        for kernel in kernels:
+            first = self._training(kernel, 0)
+            rest = (self._training(kernel, fold) for fold in range(1, len(self.splits)))
+            trainings += [first, *(training.replace(plain_X=first.plain_X) for training in rest)]
+        return trainings
 
     def test_rows(self, training: int) -> np.ndarray:
         """Those of one of the `trainings`."""
@@ -60,9 +63,13 @@ class CrossValidation:
             self.weight * np.bincount(self.splits[fold][0], minlength=len(self.y)),
         )
         try:
-            return prepare(self._task, kernel, X, self.y, kept, self._class_weight).replace(X=X)
+            training = prepare(self._task, kernel, X, self.y, kept, self._class_weight)
         except ValueError as error:
             raise ValueError(f"In fold {fold}: {error}") from error
+        # Sparse rows were copied, and all folds can share one copy.
+        return training.replace(
+            X=X, plain_X=X if training.plain_X is training.X else training.plain_X
+        )
 
 
 def _index_splits(

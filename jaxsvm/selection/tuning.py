@@ -18,6 +18,7 @@ from jaxsvm.backend.types import Array, Tree
 from jaxsvm.fit import fit_svc, fit_svr
 from jaxsvm.fit.training import Training
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.base import checked_fields
 from jaxsvm.model import Model
 from jaxsvm.model.scoring import binary_scores
 from jaxsvm.model.voting import opponents
@@ -27,7 +28,7 @@ from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import Checks, Table, Vector, is_scipy
 
 _REACH = 12.0  # no step of a line search may change a parameter by more than a factor exp(12)
-_NEVER_NEGATIVE = (jax.tree_util.GetAttrKey("gamma"), jax.tree_util.GetAttrKey("scale"))
+_NEVER_NEGATIVE = object()
 
 
 @dataclass(frozen=True)
@@ -168,14 +169,20 @@ def _descend(
 
 
 def _moved(start: Tree, moves: Tree) -> Tree:
-    def move(path: tuple, value: Array, step: Array) -> Array:
-        known = path[-1] in _NEVER_NEGATIVE
+    def move(value: Array, step: Array, mark: Array) -> Array:
+        known = mark is _NEVER_NEGATIVE
         if not known and not jnp.issubdtype(jnp.result_type(value), jnp.floating):
             return value
         factor = jnp.exp(_REACH * jnp.tanh(step / _REACH))
         return jnp.where(known | jnp.all(value > 0), value * factor, value + step)
 
-    return jax.tree.map_with_path(move, start, moves)
+    return jax.tree.map(move, start, moves, start | {"kernel": start["kernel"].map_parts(_marked)})
+
+
+def _marked(kernel: Kernel) -> Kernel:
+    """The kernel with a mark in place of each parameter that must not become negative."""
+    fields = (f for f in checked_fields(kernel) if f.metadata["sign"] != "any")
+    return kernel.replace(**{f.name: _NEVER_NEGATIVE for f in fields if f.name != "degree"})
 
 
 @jax.value_and_grad

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.gaussian_process.kernels import RBF, Matern
+from scipy.spatial.distance import cdist
+from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern, RationalQuadratic
 from sklearn.metrics import pairwise
 
 from reference import kernels
@@ -31,3 +32,14 @@ def test_a_large_offset_costs_no_accuracy():
 def test_mismatched_widths_are_named():
     with pytest.raises(ValueError, match="X has 3 features but Z has 1"):
         kernels.rbf(X, Z[:, :1], 1.0)
+
+
+def test_further_kernels():
+    A, B = abs(X) * (X > -0.5), abs(Z) * (Z > -0.5)
+    A[0] = 0
+    assert_allclose(kernels.chi2(A, B, 0.7), pairwise.chi2_kernel(A, B, gamma=0.7))
+    assert_allclose(kernels.cosine(A, B), pairwise.cosine_similarity(A, B))
+    assert_allclose(kernels.tanimoto(A > 0.5, B > 0), 1 - cdist(A > 0.5, B > 0, "jaccard"))
+    assert_allclose(kernels.rational_quadratic(X, Z, 0.5, 3), RationalQuadratic(1, 3)(X, Z))
+    waves = [ExpSineSquared(1, 3)(X[:, [k]], Z[:, [k]]) for k in range(3)]
+    assert_allclose(kernels.periodic(X, Z, 3, 2), np.prod(waves, 0))

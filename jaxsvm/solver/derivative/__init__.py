@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsvm.backend.failures import shield, spoil
+from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.types import Array, Tree
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.split_rows import AnyRows
@@ -22,7 +23,6 @@ from jaxsvm.solver.derivative.active_set import ActiveSet, product
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.qp import QP
 from jaxsvm.solver.result import Goal, Solution
-from jaxsvm.status import Status
 
 
 def solve(
@@ -32,7 +32,7 @@ def solve(
     solution, _ = _solve(plan, False, kernel, X, qp, *lax.stop_gradient((goal, guess)))
     results = solution.coef, solution.bias, solution.weights, solution.info.objective
     coef, bias, weights, objective, safe_bias = spoil(
-        (*results, solution.safe_bias), (kernel, X, qp), _failed(solution)
+        (*results, solution.safe_bias), (kernel, X, qp), ~solution.info.usable
     )
     return solution._replace(
         coef=coef,
@@ -44,10 +44,6 @@ def solve(
     )
 
 
-def _failed(solution: Solution) -> Array:
-    return (solution.info.code != 0) & (solution.info.code != Status.ROUNDED.value)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _solve(
     plan: Plan, exact: bool, kernel: Kernel, X: AnyRows, qp: QP, goal: Goal, guess: Array | None
@@ -56,10 +52,11 @@ def _solve(
 
 
 @functools.partial(_solve.defjvp, symbolic_zeros=True)
+@standard_promotion
 def _solve_jvp(plan: Plan, _: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     """The tangent of a failed fit is 0 here, and `solve` spoils it."""
     solution, active = result = _solve(plan, True, *primals)
-    (side, anchors), failed = lax.stop_gradient(active), _failed(solution)
+    (side, anchors), failed = lax.stop_gradient(active), ~solution.info.usable
     kernel, X, qp = shield(primals[:3], failed)
     coef, free, follows_upper = solution.coef, (side == 0) & ~failed, side > 0
     matters = ((coef != 0) | free | (qp.lower == qp.upper)).any(0)
