@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chart, derivatives, first_calls, fits, gpu, many, scale, workloads
+from benchmarks import chart, derivatives, first_calls, fits, gpu, many, scale, toolkit, workloads
 from benchmarks.measure import Settings
 
 SUITES = {
@@ -18,6 +18,7 @@ SUITES = {
     "gram": workloads.gram,
     "small": workloads.small,
     "derivatives": derivatives.run,
+    "toolkit": toolkit.run,
     "widths": first_calls.widths,
     "scale": scale.exact,
     "nystroem": scale.approximate,

@@ -17,7 +17,7 @@ from jaxsvm.backend.precision import float64
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.model import REGRESSORS, Model
-from jaxsvm.model.scoring import binary_scores, check_columns, in_parts, predict
+from jaxsvm.model.scoring import binary_scores, check_columns, checked_model, in_parts, predict
 from jaxsvm.model.voting import opponents
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import FitInfo, Status
@@ -157,7 +157,7 @@ def _require_concrete(name: str, *values: object) -> None:
 
 def _require_features(name: str, model: Model, X: Table) -> None:
     _require_concrete(name, model, X)
-    if isinstance(getattr(model, "kernel", None), Precomputed):
+    if isinstance(checked_model(model).kernel, Precomputed):
         raise TypeError(f"{name} needs features, and a precomputed kernel has none.")
 
 

@@ -122,7 +122,11 @@ def cond(
     condition: Condition, if_true: Callable[..., _T], if_false: Callable[..., _T], *args: Tree
 ) -> _T:
     if isinstance(condition, Tracer):
-        return lax.cond(condition, if_true, if_false, *args)
+        branches = (
+            lambda *args, branch=branch: varying_like(branch(*args), condition)
+            for branch in (if_true, if_false)
+        )
+        return lax.cond(condition, *branches, *args)
     return if_true(*args) if condition else if_false(*args)
 
 

@@ -49,9 +49,9 @@ def _substitute_in_batch(size: int, batched: list[bool], failed: Array, value: A
     if not batched[1]:
         return _substitute(failed.all(), value), (False, False)
     # A sum, since a batch that is spread over devices cannot be indexed.
-    is_first = lax.iota(jnp.int32, size) == lax.argmin(failed, 0, jnp.int32)
-    is_first = is_first.reshape(-1, *[1] * (value.ndim - 1))
-    sound = jnp.where(is_first, value, jnp.zeros_like(value)).sum(0, value.dtype)
+    rank = lax.iota(jnp.int32, size) + size * failed.astype(jnp.int32)
+    is_first = (rank == rank.min()).reshape(-1, *[1] * (value.ndim - 1))
+    sound = (jnp.nan_to_num(value) * is_first.astype(value.dtype)).sum(0, value.dtype)
     return (failed, _substitute(failed.all(), sound)[1]), (True, False)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, get_abstract_mesh
@@ -44,11 +45,11 @@ def without_checks(function: Callable[..., _T], *args: Tree) -> _T:
     """`function(*args)`, which is never differentiated, without `shard_map`'s checks of types."""
     if not (axes := get_abstract_mesh().manual_axes and _varying_axes(args)):
         return function(*args)
-    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
-    manual = set(get_abstract_mesh().manual_axes)
-    return _varying_over(
-        axes, jax.shard_map(function, **specs, axis_names=manual, check_vma=False)(*args)
+    manual, whole = set(get_abstract_mesh().manual_axes), PartitionSpec()
+    unchecked = jax.shard_map(
+        function, in_specs=whole, out_specs=whole, axis_names=manual, check_vma=False
     )
+    return _varying_over(axes, unchecked(*args))
 
 
 def _mesh(tree: Tree) -> AbstractMesh | None:
@@ -59,8 +60,9 @@ def _mesh(tree: Tree) -> AbstractMesh | None:
 
 def in_mesh_of(*trees: Tree) -> contextlib.AbstractContextManager:
     """A context for traced work on these arrays, as if the caller had used `jax.set_mesh`."""
-    mesh = _mesh(trees) if get_abstract_mesh().empty else None
-    return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
+    # An empty mesh is set too. JAX sets one in derivative rules, and would otherwise trace twice.
+    mesh = get_abstract_mesh()
+    return jax.sharding.use_abstract_mesh((_mesh(trees) or mesh) if mesh.empty else mesh)
 
 
 def _resharded(leaf: Array, first_axis: Hashable) -> Array:
@@ -76,6 +78,17 @@ def _spec(first_axis: Hashable) -> PartitionSpec:
 def replicated(tree: _T) -> _T:
     """The tree with the whole of each array on each device."""
     return jax.tree.map(lambda leaf: _resharded(leaf, None), tree) if _mesh(tree) else tree
+
+
+def sharded_like(tree: _T, leader: Array) -> _T:
+    """The tree, tied to `leader` if that is on a mesh.
+
+    A `vmap` leaves its constant results unsharded, and the next `vmap` refuses such a mixture.
+    """
+    if _mesh(leader) is None:
+        return tree
+    either = jnp.isnan(leader).any()
+    return jax.tree.map(lambda leaf: jnp.where(either, leaf, leaf), tree)
 
 
 def by_shards(function: Callable[[Tree, Tree], _T], rows: Tree, shared: Tree) -> _T:

@@ -46,7 +46,9 @@ def check_consistent(model: Model) -> None:
         k, in_pairs = len(classes), model.multiclass == "ovo"
         problems, columns = ((k * (k - 1) // 2,), (k - 1,)) if in_pairs else ((k,), (k,))
     # `Columns` or `Mapped` around a linear kernel has weights for the features that it sees.
-    weights = np.shape(model.exact_weights)[-1:] if has_wrapper(model.kernel) else (width,)
+    weights = (
+        getattr(model.exact_weights, "shape", ())[-1:] if has_wrapper(model.kernel) else (width,)
+    )
     shapes = {
         "dual_coef": (count, *columns),
         "intercept": problems,

@@ -8,6 +8,7 @@ import numpy as np
 from jaxsvm.backend import compiled, devices
 from jaxsvm.backend.arrays import bincount, to_ambient
 from jaxsvm.backend.engine import is_traced, map_members, member, namespace, under_transform
+from jaxsvm.backend.sharding import sharded_like
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.fit.formulations import Fitted, Formulation, NuSVC, read
 from jaxsvm.fit.multiclass import Split
@@ -128,8 +129,8 @@ def _fit_traced(
     model = _model(formulation, training, split, np.arange(training.n_rows), fitted)
     kept = for_transform(training.kernel, model.support_vectors)
     if isinstance(kept, SplitRows):  # or the transform would round them on their way out
-        return model.replace(support_vectors=kept.high, support_remainders=kept.low)
-    return model
+        model = model.replace(support_vectors=kept.high, support_remainders=kept.low)
+    return sharded_like(model, model.intercept)
 
 
 def _solve_all(

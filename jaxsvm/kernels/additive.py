@@ -1,5 +1,7 @@
 """Kernels of the form exp(-Σ gamma d(x, z)), where d compares one feature at a time."""
 
+from typing import cast
+
 import numpy as np
 
 from jaxsvm.backend.engine import namespace, stop_gradient
@@ -64,7 +66,9 @@ def on_circles(kernel: Periodic, X: AnyRows, origin: Array | None) -> Array:
     period = xp.broadcast_to(xp.asarray(kernel.period, X.dtype), X.shape)
     # Remainders are exact, so timestamps keep their phase. Derivatives need the whole turns.
     phase = stop_gradient(sum(xp.fmod(part, period) for part in summands(X)) / period)
-    turns = (rounded(X) - (0 if origin is None else xp.broadcast_to(origin, X.shape))) / period
+    turns = (
+        cast(Array, rounded(X)) - (0 if origin is None else xp.broadcast_to(origin, X.shape))
+    ) / period
     angle = 2 * np.pi * (phase + (turns - stop_gradient(turns)))
     return xp.concatenate([xp.cos(angle), xp.sin(angle)], -1)
 

@@ -168,7 +168,9 @@ def diagonal(kernel: Kernel, X: Rows) -> Array:
         return sparse.squared_norms(X)
     if kind in (Polynomial, Sigmoid):
         assert isinstance(kernel, (Polynomial, Sigmoid))
-        return kernel.profile(sparse.squared_norms(X, as_number(kernel.gamma)) + kernel.coef0)
+        return kernel.profile(
+            sparse.squared_norms(X, as_number(kernel.gamma)) + as_number(kernel.coef0)
+        )
     if kind is Cosine:
         return (sparse.squared_norms(X) > 0).astype(X.dtype)
     if kind in (Sum, Product):

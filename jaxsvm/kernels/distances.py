@@ -263,7 +263,7 @@ def _hashes(X: AnyRows) -> Array:
 def _by_differences(X: AnyRows, Z: AnyRows, weights: Array | None) -> Array:
     """Σ weights (x - z)², in time proportional to all features. One side may be sparse."""
     xp, width = namespace(X, Z, weights), X.shape[-1]
-    total = xp.zeros((*X.shape[:-1], Z.shape[-2]), X.dtype)
+    total = varying_like(xp.zeros((*X.shape[:-1], Z.shape[-2]), X.dtype), X)
     if not any(is_sparse(rounded(rows)) for rows in (X, Z)):
         return _add_differences(total, X, Z, weights)
     size = min(width, max(_UNROLLED, _DENSE_ENTRIES // max(len(X), len(Z))))

@@ -12,6 +12,7 @@ from jaxsvm.backend import compiled, devices, failures
 from jaxsvm.backend.arrays import bucket, by_rows, pad_rows, to_ambient, to_numpy
 from jaxsvm.backend.engine import under_transform
 from jaxsvm.backend.precision import standard_promotion
+from jaxsvm.backend.sharding import by_shards
 from jaxsvm.backend.tiling import Tiling, fill_matrix, matrix_tiling
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels import blocks
@@ -135,8 +136,12 @@ def refuse_if_too_large(rows: int, columns: int, advice: str) -> None:
 
 
 def _traced_gram(kernel: Kernel, X: AnyRows, Z: AnyRows, valid: Scalar) -> Array:
-    function = functools.partial(whole_gram, tolerance=tolerance_for(jnp.ones(1)))
-    return failures.contained(function, jnp.logical_not(valid), kernel, X, Z)
+    def on_device(X: AnyRows, shared: tuple[Kernel, AnyRows, Array]) -> Array:
+        kernel, Z, failed = shared
+        function = functools.partial(whole_gram, tolerance=tolerance_for(jnp.ones(1)))
+        return failures.contained(function, failed, kernel, X, Z)
+
+    return by_shards(on_device, X, (kernel, Z, jnp.logical_not(valid)))
 
 
 def _finite(block: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from jaxsvm.kernels.split_rows import AnyRows, rounded
 
 _ORIGIN_SAMPLE = 15  # rows, whose median is near enough to that of all
 _TILE_ENTRIES = 1 << 18  # few enough to stay in cache, and enough for XLA to share among cores
-_FEW_PAIRS = 1 << 17  # these take under a millisecond, so the time to compile matters more
+_FEW_PAIRS = 150_000  # these take under a millisecond, so the time to compile matters more
 # The most that cancellation may add to a kernel entry, and to a sum of them with coefficients.
 ENTRY_ERROR, _SUM_ERROR = 1e-10, 1e-7
 # Float32 cannot promise those. These are usual errors, which add up at random.
@@ -108,7 +108,8 @@ def kernel_product(
     """K(X, Z) @ coef, for which only the first `counts` rows of X and of Z are needed."""
     origin, (rows, count) = origin_of(Z, X), counts or (None, None)
     columns = blocks.features(kernel, Z, origin)
-    tolerance = unless_small(tolerance_for(coef), X, len(X), len(coef), origin)
+    shape = (len(X), len(coef)) if counts is None else tiles[:2]  # the caller expects few tiles
+    tolerance = unless_small(tolerance_for(coef), X, *shape, origin)
 
     def of_tile(tile: AnyRows) -> Array:
         left = blocks.features(kernel, tile, origin)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsvm.backend import compiled
 from jaxsvm.backend.arrays import by_rows, pad_rows, to_ambient
-from jaxsvm.backend.engine import is_traced, namespace, stop_gradient, under_transform
+from jaxsvm.backend.engine import is_traced, namespace, under_transform
 from jaxsvm.backend.processes import SharedRows
 from jaxsvm.backend.sparse_rows import is_sparse
 from jaxsvm.backend.types import Array
@@ -111,8 +111,8 @@ def check_rows(kernel: Kernel, X: Matrix, checks: Checks, stays_sparse: bool = T
         name = "A kernel of your own" if kind is None else kind.__name__
         raise TypeError(f"{name} needs dense rows: pass X.toarray().")
     if kind is Chi2:
-        values = X.data if is_scipy(X) else X.local if isinstance(X, SharedRows) else rounded(X)
-        least = (values.values if is_sparse(values) else values).min(initial=0)
+        own = X.data if is_scipy(X) else X.local if isinstance(X, SharedRows) else X
+        least = jax.tree.leaves(own)[0].min(initial=0)  # the values, in any form of rows
         checks.require(least >= 0, "Chi2's input", "must not be negative", least)
     for part in kernel.parts().values() if kind else ():
         check_rows(part, X, checks, stays_sparse)
@@ -125,12 +125,12 @@ def _view(kernel: Mapped | Columns, X: Matrix, checks: Checks) -> Matrix:
             return X[:, column_indices(kernel, X.shape[1])]
         return blocks.columns_of(kernel, X)[0]
     check_rows(kernel, X, checks)
-    kernel = without_closures(kernel.replace(kernel=Linear()), X.shape[1])  # only the map matters
-    if under_transform(kernel, X):
-        mapped = compiled.trace(_map_rows, *to_ambient((kernel, rounded(X))))
+    bare = without_closures(kernel.replace(kernel=Linear()), X.shape[1])  # only the map matters
+    if under_transform(bare, X):
+        mapped = compiled.trace(_map_rows, *to_ambient((bare, rounded(X))))
     else:
         parts = np.split(X, range(_BATCH_ROWS, len(X), _BATCH_ROWS))
-        mapped = np.concatenate([_map_part(kernel, part) for part in parts])
+        mapped = np.concatenate([_map_part(bare, part) for part in parts])
     checks.finite_rows(mapped, "The mapped X")
     return mapped
 
@@ -157,5 +157,5 @@ def _side_by_side(views: list[Matrix]) -> Matrix:
     if all(len(part) == 1 for part in parts):
         return high
     return SplitRows(
-        high, xp.hstack([p[1] if len(p) > 1 else 0 * stop_gradient(p[0]) for p in parts])
+        high, xp.hstack([p[1] if len(p) > 1 else xp.zeros(p[0].shape, high.dtype) for p in parts])
     )

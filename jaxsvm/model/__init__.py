@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.failures import shield, spoil
+from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.pytree import PyTree, brief, static
 from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.extras import require
@@ -145,6 +146,7 @@ class Model(PyTree):
         return "ovr" if self.support_class is None else "ovo"
 
     @property
+    @standard_promotion
     def problem_coef(self) -> Array:
         """`dual_coef` with one column for each binary problem, whatever the layout."""
         if self.multiclass != "ovo":
@@ -156,6 +158,7 @@ class Model(PyTree):
         )
 
     @property
+    @standard_promotion
     def weights(self) -> Array:
         """The normal of the hyperplane, or one row for each binary problem. Linear kernel only."""
         if not is_linear(self.kernel):

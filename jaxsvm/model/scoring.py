@@ -56,7 +56,7 @@ def binary_scores(
         A number for each row. With more than two classes, each row has one for each pair of classes
         (one-vs-one) or for each class (one-vs-rest).
     """
-    return _apply(_checked(model), X, mesh, compile, lambda scorer, X: scorer.scores(X))
+    return _apply(checked_model(model), X, mesh, compile, lambda scorer, X: scorer.scores(X))
 
 
 def decision_function(
@@ -74,7 +74,7 @@ def decision_function(
         A number for each row or, with more than two classes, one for each class. One-vs-one gives
         each class its votes, plus a fraction of one for its confidence.
     """
-    finish = voting.count_votes if _checked(model).multiclass == "ovo" else None
+    finish = voting.count_votes if checked_model(model).multiclass == "ovo" else None
     return _apply(model, X, mesh, compile, lambda scorer, X: scorer.scores(X, finish))
 
 
@@ -92,11 +92,12 @@ def predict_proba(
     Returns:
         For each row, a probability for each of `model.classes`.
     """
-    if _checked(model).calibration is None:
+    if checked_model(model).calibration is None:
         raise ValueError("This model has no probabilities: fit a classifier with probability=True.")
     return _apply(model, X, mesh, compile, lambda scorer, X: scorer.scores(X, voting.probabilities))
 
 
+@standard_promotion
 def predict(
     model: Model, X: Table, *, mesh: Mesh | None = None, compile: bool | None = None
 ) -> Array:
@@ -113,7 +114,7 @@ def predict(
         calibrated classifier gives its most probable class. Under a transform, a row whose score is
         NaN gets NaN or, where the labels stay integers, the greatest integer that is not a label.
     """
-    if _checked(model).task in REGRESSORS:
+    if checked_model(model).task in REGRESSORS:
         return decision_function(model, X, mesh=mesh, compile=compile)
     index = _apply(model, X, mesh, compile, _class_index)
     classes: Vector = model.classes if model.task in CLASSIFIERS else np.array([-1, 1])
@@ -163,7 +164,7 @@ def check_columns(model: Model, X: Table) -> None:
         raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names or ())}.")
 
 
-def _checked(model: object) -> Model:
+def checked_model(model: object) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
     if model.dual_coef.ndim != (2 if model.multiclass else 1):

@@ -34,3 +34,18 @@ def test_training_through_the_fits_helps_on_unseen_images(run):
 def test_the_nearest_points_are_across(run):
     before, after = run("explain")
     assert (before != after).all()
+
+
+def test_a_deep_kernel_learns_five_way_episodes(run):
+    untrained, trained = run("few_shot", steps=60, trials=4)
+    assert trained < 0.5 * untrained
+
+
+def test_a_learned_mixture_extrapolates(run):
+    weights, errors = run("kernel_mixture")
+    assert weights.argmin() == 2 and errors["mixture"] < 0.2 * errors["RBF"]
+
+
+def test_an_attack_does_more_than_noise_of_its_size(run):
+    accuracy, change = run("adversarial")
+    assert change <= 0.15 + 1e-6 and accuracy["attacked"] < accuracy["random noise"] - 0.3
