@@ -4,7 +4,18 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chart, derivatives, first_calls, fits, gpu, many, scale, toolkit, workloads
+from benchmarks import (
+    chart,
+    derivatives,
+    first_calls,
+    fits,
+    gpu,
+    linear,
+    many,
+    scale,
+    toolkit,
+    workloads,
+)
 from benchmarks.measure import Settings
 
 SUITES = {
@@ -12,6 +23,7 @@ SUITES = {
     "first-small": first_calls.small,
     "classes": many.classes,
     "search": many.searches,
+    "liblinear": linear.run,
     "fits": fits.run,
     "linear": workloads.linear,
     "sparse": workloads.sparse,

@@ -15,7 +15,16 @@ _MODULES = {
     "files.libsvm_model": ("export_libsvm", "import_libsvm"),
     "files.model_file": ("save", "load"),
     "explain": ("influence", "nearest_across", "saliency"),
-    "fit": ("fit_svc", "fit_nu_svc", "fit_svr", "fit_nu_svr", "fit_one_class", "plan_fit"),
+    "fit": (
+        "fit_svc",
+        "fit_nu_svc",
+        "fit_svr",
+        "fit_nu_svr",
+        "fit_one_class",
+        "fit_svdd",
+        "fit_quantile",
+        "plan_fit",
+    ),
     "kernels.gram_matrix": ("diag", "gram"),
     "model": ("Model",),
     "fit.nystroem": ("fit_nystroem",),
@@ -46,7 +55,9 @@ if TYPE_CHECKING:
     from jaxsvm.fit import fit_nu_svc as fit_nu_svc
     from jaxsvm.fit import fit_nu_svr as fit_nu_svr
     from jaxsvm.fit import fit_one_class as fit_one_class
+    from jaxsvm.fit import fit_quantile as fit_quantile
     from jaxsvm.fit import fit_svc as fit_svc
+    from jaxsvm.fit import fit_svdd as fit_svdd
     from jaxsvm.fit import fit_svr as fit_svr
     from jaxsvm.fit import plan_fit as plan_fit
     from jaxsvm.fit.nystroem import fit_nystroem as fit_nystroem

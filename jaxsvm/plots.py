@@ -10,7 +10,7 @@ import numpy as np
 from jaxsvm.extras import require
 from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.base import Parameter
-from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
+from jaxsvm.model import CLASSIFIERS, DETECTORS, REGRESSORS, Model
 from jaxsvm.model.scoring import binary_scores, decision_function, in_parts, predict, predict_proba
 from jaxsvm.model.voting import opponents
 from jaxsvm.validation import Checks, Table, Vector, as_rows, as_vector, is_scipy
@@ -230,7 +230,7 @@ def _draw_points(
 ) -> list:
     size = _marker_area(len(X))
     style: dict[str, Any] = {"s": size, "edgecolors": "white", "linewidths": size / 60, "zorder": 3}
-    if y is None or model.task == "one_class":
+    if y is None or model.task in DETECTORS:
         ax.scatter(*X.T, color="#555555", **style)
         return []
     if model.task in REGRESSORS:

@@ -3,7 +3,16 @@
 from reference import kernels
 from reference.checks import MAX_ROWS, NotSeparableError, NotSolvedError
 from reference.dual import DualSolution, dual_qp, solve_dual
-from reference.family import Solution, solve_nu_svc, solve_nu_svr, solve_one_class, solve_svr
+from reference.family import (
+    Solution,
+    solve_nu_svc,
+    solve_nu_svr,
+    solve_one_class,
+    solve_quantile,
+    solve_svc,
+    solve_svdd,
+    solve_svr,
+)
 from reference.primal import Plane, solve_hard_margin
 
 __all__ = [
@@ -20,5 +29,8 @@ __all__ = [
     "solve_nu_svc",
     "solve_nu_svr",
     "solve_one_class",
+    "solve_quantile",
+    "solve_svc",
+    "solve_svdd",
     "solve_svr",
 ]

@@ -87,8 +87,9 @@ def sharded_like(tree: _T, leader: Array) -> _T:
     """
     if _mesh(leader) is None:
         return tree
-    either = jnp.isnan(leader).any()
-    return jax.tree.map(lambda leaf: jnp.where(either, leaf, leaf), tree)
+    with in_mesh_of(leader):
+        either = jnp.isnan(leader).any()
+        return jax.tree.map(lambda leaf: jnp.where(either, leaf, leaf), tree)
 
 
 def by_shards(function: Callable[[Tree, Tree], _T], rows: Tree, shared: Tree) -> _T:

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from jaxsvm.backend import export
-
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
@@ -20,7 +18,6 @@ class DataError(ValueError):
     """A data file cannot be read as it stands. The message is one line that names the cause."""
 
 
-@export.record
 @dataclass(frozen=True)
 class Layout:
     """The columns of a training file, which later files are lined up with.

@@ -35,7 +35,7 @@ _KERNELS: dict[str, tuple[type[Kernel], tuple[str, ...]]] = {
     "sigmoid": (Sigmoid, ("gamma", "coef0")),
     "precomputed": (Precomputed, ()),
 }
-_SVM_TYPES = {task: name for name, task in _TASKS.items()}
+_SVM_TYPES = {task: name for name, task in _TASKS.items()} | {"quantile": "epsilon_svr"}
 _KERNEL_TYPES = {kind: name for name, (kind, _) in _KERNELS.items()}
 
 Header = dict[str, list[str]]  # the words after each key
@@ -116,6 +116,7 @@ def _obstacles(model: Model) -> list[str]:
     whole = (isinstance(v, int | float) and v % 1 == 0 and abs(v) < 2**31 for v in labels)
     found = {
         f"a {type(kernel).__name__} kernel": type(kernel) not in _KERNEL_TYPES,
+        "the task svdd": model.task == "svdd",
         "a gamma for each feature": np.ndim(getattr(kernel, "gamma", 0)) > 0,
         "feature scaling": model.shift is not None or model.scale is not None,
         "one-vs-rest classes": model.multiclass == "ovr",

@@ -4,8 +4,10 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxsvm.backend import export
 from jaxsvm.backend.engine import is_traced
 from jaxsvm.files.archive import ModelFileError
+from jaxsvm.files.dataset import Layout
 from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.unwrapping import has_wrapper
@@ -14,6 +16,8 @@ from jaxsvm.model import CLASSIFIERS, TASKS, Model
 from jaxsvm.sparse import SparseRows
 from jaxsvm.status import Status
 from jaxsvm.validation import Checks
+
+export.record(Layout)  # a model from a file has one
 
 
 def check_savable(model: Model) -> None:

@@ -1,4 +1,4 @@
-"""The five fits.
+"""The fits.
 
 Called on concrete arrays, a fit checks its input, keeps only the support vectors, warns if it does
 not converge, and stops on Ctrl-C. Under `jit`, `vmap` or `grad` it keeps every row, so that shapes
@@ -14,7 +14,17 @@ from jaxsvm.fit import fitting
 from jaxsvm.fit.calibration import fit_calibrated
 from jaxsvm.fit.fitting import Shortfall
 from jaxsvm.fit.folds import checked_seed
-from jaxsvm.fit.formulations import CSVC, SVR, Formulation, NuSVC, NuSVR, OneClass
+from jaxsvm.fit.formulations import (
+    CSVC,
+    FORMULATIONS,
+    SVDD,
+    SVR,
+    Formulation,
+    NuSVC,
+    NuSVR,
+    OneClass,
+    Quantile,
+)
 from jaxsvm.fit.multiclass import Split, split_task
 from jaxsvm.fit.training import OptionArguments, Options, Training, prepare
 from jaxsvm.kernels import Kernel
@@ -51,6 +61,9 @@ def fit_svc(
     C: Scalar = 1.0,
     sample_weight: Vector | None = None,
     tol: Scalar = 1e-3,
+    *,
+    loss: str = "hinge",
+    fit_intercept: bool = True,
     **options: Unpack[ClassifierArguments],
 ) -> Model:
     """Fit a support vector classifier: minimise ½‖w‖² + C Σ weight max(0, 1 - y f(x)).
@@ -62,6 +75,8 @@ def fit_svc(
         C: The cost of a row inside the margin. `inf` is the hard margin.
         sample_weight: A row of weight k counts as k copies of it.
         tol: A fit has converged if its KKT violation is at most twice this.
+        loss: "hinge", or "squared_hinge" for the square of max(0, 1 - y f(x)).
+        fit_intercept: False holds the intercept at 0.
 
     Options of every fit:
         memory_budget: Bytes for cached kernel rows and factorised blocks. The default is 1 GiB.
@@ -83,7 +98,8 @@ def fit_svc(
     Returns:
         A `Model` whose score f is positive for the second of two sorted labels.
     """
-    return _warned(*train(CSVC(C), kernel, X, y, sample_weight, tol, **options))
+    formulation = CSVC(C, loss=loss, fit_intercept=fit_intercept)
+    return _warned(*train(formulation, kernel, X, y, sample_weight, tol, **options))
 
 
 def fit_nu_svc(
@@ -105,7 +121,7 @@ def fit_nu_svc(
             support vectors. It cannot exceed twice the smaller class's share.
         sample_weight: A row of weight k counts as k copies of it.
         tol: A fit has converged if its KKT violation is at most twice this.
-        **options: Those of `fit_svc`.
+        **options: The two kinds that `fit_svc` lists.
 
     Returns:
         A `Model` whose scores are divided by ρ, so that the margin is at ±1.
@@ -121,6 +137,9 @@ def fit_svr(
     epsilon: Scalar = 0.1,
     sample_weight: Vector | None = None,
     tol: Scalar = 1e-3,
+    *,
+    loss: str = "epsilon_insensitive",
+    fit_intercept: bool = True,
     **options: Unpack[OptionArguments],
 ) -> Model:
     """Fit a regression: minimise ½‖w‖² + C Σ weight max(0, |y - f(x)| - epsilon).
@@ -133,12 +152,15 @@ def fit_svr(
         epsilon: The largest error that costs nothing.
         sample_weight: A row of weight k counts as k copies of it.
         tol: A fit has converged if its KKT violation is at most twice this.
+        loss: "epsilon_insensitive", or "squared_epsilon_insensitive" for its square.
+        fit_intercept: False holds the intercept at 0.
         **options: Those that `fit_svc` lists for every fit.
 
     Returns:
         A `Model` whose score f is the prediction.
     """
-    return _warned(*train(SVR(C, epsilon), kernel, X, y, sample_weight, tol, **options))
+    formulation = SVR(C, epsilon, loss=loss, fit_intercept=fit_intercept)
+    return _warned(*train(formulation, kernel, X, y, sample_weight, tol, **options))
 
 
 def fit_nu_svr(
@@ -193,13 +215,65 @@ def fit_one_class(
     return _warned(*train(OneClass(nu), kernel, X, None, sample_weight, tol, **options))
 
 
-FORMULATIONS: dict[str, Formulation] = {
-    formulation.task: formulation
-    for formulation in (CSVC(1.0), NuSVC(0.5), SVR(1.0, 0.1), NuSVR(1.0, 0.5), OneClass(0.5))
-}
+def fit_svdd(
+    kernel: Kernel,
+    X: Table,
+    nu: Scalar = 0.5,
+    sample_weight: Vector | None = None,
+    tol: Scalar = 1e-3,
+    **options: Unpack[OptionArguments],
+) -> Model:
+    """Fit a sphere around the rows: minimise R² + mean max(0, ‖φ(x) - centre‖² - R²) / nu.
+
+    This is support vector data description. If k(x, x) is constant, as for `RBF`, the region is
+    that of `fit_one_class`.
+
+    Args:
+        kernel: One of `jaxsvm.kernels`, or your own, but not `Precomputed()`.
+        X: Dense or sparse rows.
+        nu: At most this fraction of the rows lie outside the sphere.
+        sample_weight: A row of weight k counts as k copies of it.
+        tol: A fit has converged if its KKT violation is at most twice this.
+        **options: Those that `fit_svc` lists for every fit.
+
+    Returns:
+        A `Model` whose score is R² - ‖φ(x) - centre‖², which is negative outside the sphere.
+    """
+    return _warned(*train(SVDD(nu), kernel, X, None, sample_weight, tol, **options))
 
 
-@standard_promotion
+def fit_quantile(
+    kernel: Kernel,
+    X: Table,
+    y: Vector,
+    C: Scalar = 1.0,
+    quantile: Scalar = 0.5,
+    sample_weight: Vector | None = None,
+    tol: Scalar = 1e-3,
+    *,
+    fit_intercept: bool = True,
+    **options: Unpack[OptionArguments],
+) -> Model:
+    """Fit a quantile q of y: minimise ½‖w‖² + C Σ weight max(q (y - f(x)), (1 - q) (f(x) - y)).
+
+    Args:
+        kernel: One of `jaxsvm.kernels`, or your own.
+        X: Dense or sparse rows, or the Gram matrix if the kernel is `Precomputed()`.
+        y: A number for each row.
+        C: The cost of an error.
+        quantile: The share of the targets that lie below the fit, between 0 and 1.
+        sample_weight: A row of weight k counts as k copies of it.
+        tol: A fit has converged if its KKT violation is at most twice this.
+        fit_intercept: False holds the intercept at 0.
+        **options: Those that `fit_svc` lists for every fit.
+
+    Returns:
+        A `Model` whose score f is the prediction. Nearly every row is a support vector.
+    """
+    formulation = Quantile(C, quantile, fit_intercept=fit_intercept)
+    return _warned(*train(formulation, kernel, X, y, sample_weight, tol, **options))
+
+
 def plan_fit(
     kernel: Kernel,
     X: Table,
@@ -214,7 +288,7 @@ def plan_fit(
         kernel: The kernel of the fit.
         X: Its rows. Only their shape and type matter.
         y: Its labels, of which only the classes' sizes matter, or its targets.
-        task: "svc", "nu_svc", "svr", "nu_svr" or "one_class".
+        task: "svc", "nu_svc", "svr", "nu_svr", "quantile", "one_class" or "svdd".
         **options: Those of the fit.
 
     Returns:

@@ -10,9 +10,10 @@ from jaxsvm.backend.arrays import bincount, to_ambient
 from jaxsvm.backend.engine import is_traced, map_members, member, namespace, under_transform
 from jaxsvm.backend.sharding import sharded_like
 from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.fit.augmented import augment, solve_problems
 from jaxsvm.fit.formulations import Fitted, Formulation, NuSVC, read
 from jaxsvm.fit.multiclass import Split
-from jaxsvm.fit.problems import plan_batches, solve_problems
+from jaxsvm.fit.problems import plan_batches
 from jaxsvm.fit.training import Options, Training
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.blocks import for_transform
@@ -73,7 +74,11 @@ def _is_transformed(
 
 def _traced_plan(formulation: Formulation, training: Training, options: Options) -> Plan:
     shape = training.shape(formulation.sides, training.n_rows)
-    return make_plan(training.plain_kernel, shape, options.settings(training.n_rows, traced=True))
+    kernel = training.plain_kernel
+    if not formulation.is_plain:
+        shape = shape._replace(rows=shape.rows + 1)
+        kernel = augment(formulation, kernel, np.zeros((1, 1)), np.ones(1))[1]
+    return make_plan(kernel, shape, options.settings(training.n_rows, traced=True))
 
 
 def shortfalls_of(info: FitInfo, tol: float) -> list[Shortfall]:
@@ -147,15 +152,18 @@ def _solve_all(
     plan: Plan,
 ) -> Fitted:
     def solve(index: Array) -> Fitted:
-        qp = to_ambient(formulation.qp(*split.problem(index, y, weight)))
-        guess = None
-        if start is not None:
-            guess = formulation.guess(qp, start[jnp.arange(len(y)), split.column(index, y)])
+        targets, weights = split.problem(index, y, weight)
+        known = [] if start is None else [start[jnp.arange(len(y)), split.column(index, y)]]
+        plain, inner, rows, (weights, targets, *known) = augment(
+            formulation, kernel, X, weights, targets, *known
+        )
+        qp = to_ambient(plain.qp(targets, weights))
+        guess = plain.guess(qp, *known) if known else None
         # Invalid input takes no steps, and no violation is below a tolerance of NaN.
-        goal = formulation.goal(qp, jnp.where(valid, tol, jnp.nan), jnp.where(valid, max_steps, 0))
-        fitted = read(formulation, qp, goal, derivative.solve(kernel, X, qp, goal, guess, plan))
+        goal = plain.goal(qp, jnp.where(valid, tol, jnp.nan), jnp.where(valid, max_steps, 0))
+        fitted = read(plain, qp, goal, derivative.solve(inner, rows, qp, goal, guess, plan))
         code = jnp.where(valid, fitted.info.code, Status.INVALID_INPUT.value)
-        return fitted._replace(info=fitted.info.replace(code=code))
+        return fitted._replace(coef=fitted.coef[: len(y)], info=fitted.info.replace(code=code))
 
     fitted = map_members(solve, jnp.arange(split.n_problems))
     return fitted._replace(coef=split.dual_coef(fitted.coef, y))

@@ -9,7 +9,7 @@ from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.types import Array
-from jaxsvm.fit import fit_nu_svc, fit_svc
+from jaxsvm.fit import fit_nu_svc, fit_svc, fit_svdd
 from jaxsvm.fit.training import prepare
 from jaxsvm.kernels import Kernel, Linear, Precomputed
 from jaxsvm.kernels.engines import compile_option
@@ -50,6 +50,8 @@ def fit_nystroem(
         raise ValueError(f"landmarks must be from 1 to {MAX_LANDMARKS}, but is {landmarks!r}.")
     if isinstance(kernel, Precomputed):
         raise TypeError("The Nyström approximation needs rows, not a precomputed Gram matrix.")
+    if fit is fit_svdd:
+        raise ValueError("The Nyström approximation changes k(x, x). Use fit_one_class with it.")
     if fit in (fit_svc, fit_nu_svc) and arguments.setdefault("multiclass", "ovr") != "ovr":
         raise ValueError("The Nyström approximation supports only multiclass='ovr'.")
     compile = arguments["compile"] = compile_option(arguments.get("compile"), X)

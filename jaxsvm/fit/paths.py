@@ -12,10 +12,11 @@ from jaxsvm.backend.threads import MOST_WORKERS
 from jaxsvm.backend.tiling import is_wide
 from jaxsvm.backend.types import Array
 from jaxsvm.fit import fitting, held_out
+from jaxsvm.fit.augmented import solve_problems
 from jaxsvm.fit.fitting import Shortfall
 from jaxsvm.fit.formulations import Formulation
 from jaxsvm.fit.multiclass import Split
-from jaxsvm.fit.problems import Solved, plan_batches, solve_problems
+from jaxsvm.fit.problems import Solved, plan_batches
 from jaxsvm.fit.training import Options, Training
 from jaxsvm.model import Model
 from jaxsvm.solver.monitor import Monitor

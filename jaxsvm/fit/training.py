@@ -23,7 +23,8 @@ from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.base import checked_fields
 from jaxsvm.kernels.checks import as_kernel, check_parameters
 from jaxsvm.kernels.closures import without_closures
-from jaxsvm.kernels.precomputed import Lookup
+from jaxsvm.kernels.gram_matrix import diag
+from jaxsvm.kernels.precomputed import Augmented, Lookup
 from jaxsvm.kernels.split_rows import rounded
 from jaxsvm.kernels.unwrapping import has_wrapper, unwrap
 from jaxsvm.labels import Labels, encode
@@ -95,6 +96,7 @@ class Options:
             devices=0 if self.mesh is None else check_mesh(self.mesh).size,
             accelerator=traced and devices.platform() != "cpu",
             in_float32=traced and ambient_float() == np.float32,
+            is_warm=self.warm_start is not None,
             given=self.plan or ANY_PLAN,
         )
 
@@ -134,6 +136,7 @@ class Training:
     ) -> Shape:
         """What the plan needs to know of some problems on these rows."""
         X, has_rows = self.plain_X, not isinstance(self.kernel, Precomputed)
+        X = rounded(self.plain_kernel.X) if isinstance(self.plain_kernel, Augmented) else X
         is_sparse = has_rows and (is_scipy(X) or isinstance(X, sparse.SparseRows))
         features = mean_row_length(X) if has_rows else 1
         return Shape(
@@ -206,6 +209,10 @@ def prepare(
                 np.array([0, -1])
             ]
         weight = _weigh_classes(y, labels, weight, class_weight, checks)
+    elif task == "svdd":
+        if isinstance(kernel, Precomputed):
+            raise TypeError("SVDD needs k(x, x) of each new row, which Precomputed() cannot give.")
+        y = map_rows(lambda rows: diag(plain, rounded(rows)), plain_X)
     else:
         y = checks.vector(y, "y", rows) if task in REGRESSORS else np.ones(rows)
     return Training(kernel, X, plain, plain_X, y, weight, labels, traced_labels, names, checks)

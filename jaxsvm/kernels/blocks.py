@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm import sparse
-from jaxsvm.backend.arrays import integer_power, map_rows
+from jaxsvm.backend.arrays import integer_power, map_rows, take
 from jaxsvm.backend.engine import namespace
 from jaxsvm.backend.exponential import fast_exp
 from jaxsvm.backend.linalg import submatrix
@@ -41,7 +41,7 @@ from jaxsvm.kernels.inner_product import (
     Sigmoid,
     Tanimoto,
 )
-from jaxsvm.kernels.precomputed import Lookup, Precomputed
+from jaxsvm.kernels.precomputed import Augmented, Lookup, Precomputed
 from jaxsvm.kernels.radial import DISTANCE_KERNELS, RBF, DistanceKernel
 from jaxsvm.kernels.split_rows import AnyRows, SplitRows, rounded, split, summands
 from jaxsvm.kernels.wrappers import Columns, column_indices
@@ -79,6 +79,9 @@ def features(
         return features(chord_kernel(kernel), on_circles(kernel, X, origin), None)
     if kind in (Cosine, Tanimoto):
         return rounded(X), sparse.squared_norms(rounded(X))[..., None]
+    if kind is Augmented:
+        assert isinstance(kernel, Augmented)
+        return _augmented_features(kernel, cast(Array, X))
     if kind is Chi2:  # under a transform, a negative entry cannot raise
         return namespace(X).where(cast(Array, rounded(X)) < 0, np.nan, rounded(X))
     if kind is Constant:
@@ -142,6 +145,12 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
     if kind is Constant:
         assert isinstance(kernel, Constant)
         return namespace(left, kernel).asarray(kernel.value, left.dtype) * left * right.mT
+    if kind is Augmented:
+        assert isinstance(kernel, Augmented)
+        (_, i, is_row, ridge), (_, j, is_column, _) = left, right
+        own = 0.0 if isinstance(tolerance, Method) else tolerance  # that was chosen for indices
+        values = block(kernel.kernel, left[0], right[0], own) * (is_row & is_column.mT)
+        return values if ridge is None else values + ridge * (i == j.mT)
     if kind is Precomputed:
         return left[:, right[:, 0].astype(np.int32)]
     if kind is Lookup:
@@ -149,6 +158,15 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
         rows, columns = left[..., 0].astype(np.int32), right[..., 0].astype(np.int32)
         return submatrix(kernel.matrix, rows, columns).astype(left.dtype, copy=False)
     return _pair_by_pair(kernel, left, right)
+
+
+def _augmented_features(kernel: Augmented, points: Array) -> Features:
+    index = points.astype(np.int32)
+    rows, is_row = take(kernel.X, index[..., 0]), index < len(kernel.X)
+    rows = rows if rows.dtype == points.dtype else rows.astype(points.dtype)
+    origin = None if kernel.origin is None else kernel.origin.astype(points.dtype)
+    ridge = None if kernel.ridge is None else take(kernel.ridge, index).astype(points.dtype)
+    return features(kernel.kernel, rows, origin), index, is_row, ridge
 
 
 def columns_of(kernel: Columns, *rows: Tree) -> tuple:

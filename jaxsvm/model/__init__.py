@@ -16,7 +16,7 @@ from jaxsvm.backend.precision import standard_promotion
 from jaxsvm.backend.pytree import PyTree, brief, static
 from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.extras import require
-from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.kernels import Kernel, Linear, Precomputed
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.split_rows import SplitRows
@@ -27,8 +27,9 @@ from jaxsvm.status import FitInfo, is_concrete
 from jaxsvm.validation import Checks, Matrix, Table, Vector, as_rows, is_scipy
 
 CLASSIFIERS = ("svc", "nu_svc")
-REGRESSORS = ("svr", "nu_svr")
-TASKS = (*CLASSIFIERS, *REGRESSORS, "one_class")
+REGRESSORS = ("svr", "nu_svr", "quantile")
+DETECTORS = ("one_class", "svdd")  # of outliers
+TASKS = (*CLASSIFIERS, *REGRESSORS, *DETECTORS)
 
 # None, for a part that only some kinds of model lack. As in typeshed, type checkers then allow
 # `model.info.converged` without a test for None.
@@ -39,6 +40,8 @@ _ROUNDING_ERRORS = 64
 
 class Model(PyTree):
     """score(x) = Σ dual_coef[i] kernel(x, support_vectors[i]) + intercept.
+
+    For the task "svdd", the score also subtracts kernel(x, x).
 
     With k > 2 classes, `intercept` has one entry for each binary problem. One-vs-rest has a column
     of `dual_coef` for each. One-vs-one has LIBSVM's k - 1 columns: those of a vector of class c
@@ -79,7 +82,7 @@ class Model(PyTree):
             X: Its training rows, or their Gram matrix if the kernel is `Precomputed()`.
             dual_coef: A signed coefficient for each row, such as y * alpha.
             intercept: The constant in the score.
-            task: "svc", "nu_svc", "svr", "nu_svr" or "one_class".
+            task: "svc", "nu_svc", "svr", "nu_svr", "quantile", "one_class" or "svdd".
 
         Returns:
             A model without `info`. A classifier's labels are ±1.
@@ -102,6 +105,23 @@ class Model(PyTree):
             labels=Labels.of([-1, 1]) if task in CLASSIFIERS else None,
             n_training_rows=X.shape[0] if isinstance(kernel, Precomputed) else None,
         )
+
+    @classmethod
+    def from_weights(cls, weights: Table, intercept: Vector) -> Self:
+        """Make a linear regression from its hyperplane, whose normal is its one support vector.
+
+        Args:
+            weights: A number for each feature. Several rows of them give a score each.
+            intercept: The constant in each score.
+
+        Returns:
+            A model without `info`.
+        """
+        normals = np.atleast_2d(weights.toarray() if is_scipy(weights) else weights).astype(float)
+        constants = np.zeros(len(normals)) + intercept
+        if len(normals) == 1:
+            return cls(Linear(), normals, np.ones(1), constants[0], task="svr")
+        return cls(Linear(), normals, np.eye(len(normals)), constants, task="svr")
 
     @staticmethod
     def from_sklearn(estimator: object, *, probability: bool = False) -> "Model":

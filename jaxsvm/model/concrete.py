@@ -20,6 +20,7 @@ from jaxsvm.kernels import Kernel, Precomputed, blocks
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.distances import Factors, Method, product_error
 from jaxsvm.kernels.engines import choose_engine
+from jaxsvm.kernels.gram_matrix import diag
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.tiles import origin_of, tolerance_for
 from jaxsvm.kernels.unwrapping import check_rows, unwrap, unwrap_both
@@ -117,6 +118,9 @@ class Scorer:
             values = combine(model, columns.T, model.dual_coef).T + model.intercept
         else:
             values = self._map(_scores, self._expansion(float32=False), X)
+        if model.task == "svdd":
+            is_dense = not isinstance(model.support_vectors, SparseRows)
+            values = values - diag(model.kernel, X.toarray() if is_dense and is_scipy(X) else X)
         if not np.isfinite(values).all():
             raise ValueError(f"The scores are not finite. {Status.OVERFLOW.message}")
         return (
@@ -133,7 +137,7 @@ class Scorer:
         """
         model = self.model
         few = X.shape[0] * len(model.dual_coef) < _SCREENING_ENTRIES
-        if few or not blocks.has_product_form(model.kernel):
+        if few or model.task == "svdd" or not blocks.has_product_form(model.kernel):
             return None
         size = _remember(model, "error size", lambda: _error_size(model))
         shared = self._expansion(float32=True), size

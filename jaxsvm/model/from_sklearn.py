@@ -42,7 +42,11 @@ def convert(estimator: BaseEstimator, probability: bool) -> Model:
         )
     check_is_fitted(estimator)
     is_primal = isinstance(estimator, svm.LinearSVC | svm.LinearSVR)
-    model = _from_weights(estimator) if is_primal else _from_dual(estimator)
+    model = (
+        Model.from_weights(estimator.coef_, estimator.intercept_)
+        if is_primal
+        else _from_dual(estimator)
+    )
     names = getattr(estimator, "feature_names_in_", None)
     model = model.replace(
         task=task,
@@ -57,15 +61,6 @@ def convert(estimator: BaseEstimator, probability: bool) -> Model:
 
 def _dense(matrix: Matrix) -> np.ndarray:
     return np.array(matrix.toarray() if scipy.sparse.issparse(matrix) else matrix, float)
-
-
-def _from_weights(estimator: BaseEstimator) -> Model:
-    """Each hyperplane's normal serves as its one support vector."""
-    weights = np.atleast_2d(_dense(estimator.coef_))
-    intercept = np.zeros(len(weights)) + estimator.intercept_
-    if len(weights) == 1:
-        return Model(Linear(), weights, np.ones(1), intercept[0])
-    return Model(Linear(), weights, np.eye(len(weights)), intercept)
 
 
 def _from_dual(estimator: BaseEstimator) -> Model:

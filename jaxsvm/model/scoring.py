@@ -27,7 +27,7 @@ from jaxsvm.kernels.base import Kernel, is_built_in
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.closures import without_closures
 from jaxsvm.kernels.engines import compile_option
-from jaxsvm.kernels.gram_matrix import checked_arguments
+from jaxsvm.kernels.gram_matrix import checked_arguments, diag
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.split_rows import AnyRows, SplitRows, rounded
 from jaxsvm.kernels.tiles import origin_of, tolerance_for
@@ -189,12 +189,15 @@ class _Traced:
             Z = SplitRows(model.support_vectors, model.support_remainders)
         kernel, X, Z = unwrap_both(model.kernel, X, Z, checks)
         model = model.replace(kernel=kernel, support_vectors=Z, support_remainders=None, info=None)
+        own = diag(kernel, rounded(X)) if model.task == "svdd" else None
         if is_linear(kernel):
             model = model.replace(support_vectors=rounded(Z))
             model, X = (model, X) if is_traced(model) else _recentred(in_numpy(model), X)
         X, Z = (blocks.for_transform(kernel, rows) for rows in (X, model.support_vectors))
         model = model.replace(support_vectors=Z)
-        return compiled.trace(_traced_results, *to_ambient((model, X)), checks.valid, finish=finish)
+        given = *to_ambient((model, X)), checks.valid
+        results = compiled.trace(_traced_results, *given, finish=finish)
+        return results if own is None else results - own
 
     def screen(self, _: Matrix) -> None:
         return None

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxsvm.backend.engine import under_transform
-from jaxsvm.fit.formulations import CSVC, SVR, Formulation, NuSVC, NuSVR
+from jaxsvm.fit.formulations import FORMULATIONS, Formulation, WithCost
 from jaxsvm.fit.multiclass import split_task
 from jaxsvm.fit.paths import Outcome, fit_paths
 from jaxsvm.fit.training import Options
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.engines import compile_option
-from jaxsvm.model import REGRESSORS, Model
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.model.scoring import predict
 from jaxsvm.selection.cross_validation import CrossValidation, Folds
 from jaxsvm.solver.plan import Plan
@@ -72,6 +72,9 @@ def grid_search(
     task: str = "svc",
     epsilon: float = 0.1,
     nu: float = 0.5,
+    quantile: float = 0.5,
+    loss: str | None = None,
+    fit_intercept: bool = True,
     sample_weight: Vector | None = None,
     class_weight: dict | str | None = None,
     multiclass: str = "ovo",
@@ -93,12 +96,15 @@ def grid_search(
         y: A label or target for each row.
         Cs: By default 0.1, 1, 10 and 100. nu-SVC has no C to vary, so its one value is 1.
         folds: A number of shuffled, stratified folds, or pairs of (train, test) indices.
-        task: "svc", "svr", "nu_svc" or "nu_svr".
+        task: "svc", "svr", "nu_svc", "nu_svr" or "quantile".
         epsilon: That of "svr".
         nu: That of "nu_svc" and "nu_svr".
+        quantile: That of "quantile".
+        loss, fit_intercept: As for `fit_svc` and `fit_svr`.
         sample_weight: Weighs the rows, in the fits and in the scores.
         score: `score(model, X_test, y_test, test_weights)`, where higher is better. The default is
-            accuracy or R². Several threads may call it at once.
+            accuracy, R², or for a quantile the negative pinball loss. Several threads may call it
+            at once.
         seed: Chooses the folds.
         time_limit: Seconds for the whole search. Fits that it cuts short score NaN.
         class_weight, multiclass, tol, max_iter, memory_budget, progress, compile, plan: As for
@@ -113,12 +119,16 @@ def grid_search(
     if under_transform(kernels, X, y, Cs, sample_weight):
         raise TypeError("grid_search needs concrete arrays. Under a transform, vmap fit_svc.")
     Cs = (DEFAULT_CS if task != "nu_svc" else (1.0,)) if Cs is None else Cs
-    formulations = along_C(task, Cs, epsilon, nu)
+    formulations = along_C(
+        task, Cs, epsilon=epsilon, nu=nu, quantile=quantile, loss=loss, fit_intercept=fit_intercept
+    )
     compile = compile_option(compile, X)
     data = CrossValidation(task, kernels[0], X, y, sample_weight, class_weight, folds, seed)
     whole, splits, trainings = data.whole, data.splits, data.trainings(kernels)
     y, weight, only_scores = data.y, data.weight, score is None
     default = functools.partial(_r_squared if task in REGRESSORS else _accuracy, compile=compile)
+    if task == "quantile":
+        default = functools.partial(_negative_pinball, quantile=quantile, compile=compile)
     score = _checked(score) if score else default
 
     def evaluate(i: int, _: int, model: Model, X: Matrix, __: object) -> float:
@@ -140,21 +150,21 @@ def grid_search(
     return GridScores(kernels, tuple(map(float, Cs)), scores)
 
 
-def along_C(task: str, Cs: Vector, epsilon: float = 0.1, nu: float = 0.5) -> list[Formulation]:
-    """A checked formulation for each C."""
-    build: dict[str, Callable[[float], Formulation]] = {
-        "svc": CSVC,
-        "svr": lambda C: SVR(C, epsilon),
-        "nu_svc": lambda _: NuSVC(nu),
-        "nu_svr": lambda C: NuSVR(C, nu),
-    }
-    if task not in build:
-        raise ValueError(f"task must be one of {list(build)}, but is {task!r}.")
+def along_C(task: str, Cs: Vector, **parameters: object) -> list[Formulation]:
+    """A checked formulation for each C. It takes those of the parameters that its task has."""
+    if task not in (tasks := [*CLASSIFIERS, *REGRESSORS]):
+        raise ValueError(f"task must be one of {tasks}, but is {task!r}.")
     if np.ndim(Cs) != 1 or len(Cs) == 0:
         raise ValueError(f"Cs must be a list of one or more values of C, but is {Cs!r}.")
     if task == "nu_svc" and list(Cs) != [1]:
         raise ValueError("nu-SVC has no C to vary: leave Cs out.")
-    return [build[task](C).checked(Checks()) for C in Cs]
+    default = FORMULATIONS[task]
+    if not isinstance(default, WithCost) and (
+        parameters.get("loss") or not parameters.get("fit_intercept", True)
+    ):
+        raise ValueError(f"The task {task!r} has only one loss, and always an intercept.")
+    grid = ({k: v for k, v in (parameters | {"C": C}).items() if k in vars(default)} for C in Cs)
+    return [default.replace(**point).checked(Checks()) for point in grid]
 
 
 def report_failures(
@@ -189,6 +199,18 @@ def _accuracy(
     model: Model, X: Matrix, y: np.ndarray, weight: np.ndarray, compile: bool | None
 ) -> float:
     return np.average(predict(model, X, compile=compile) == y, weights=weight)
+
+
+def _negative_pinball(
+    model: Model,
+    X: Matrix,
+    y: np.ndarray,
+    weight: np.ndarray,
+    quantile: float,
+    compile: bool | None,
+) -> float:
+    error = y.astype(float) - predict(model, X, compile=compile)
+    return -np.average(np.maximum(quantile * error, (quantile - 1) * error), weights=weight)
 
 
 def _r_squared(

@@ -6,7 +6,20 @@ require("sklearn", "sklearn")
 
 from jaxsvm.sklearn.classifiers import SVC, NuSVC  # noqa: E402
 from jaxsvm.sklearn.cv import SVCCV, SVRCV  # noqa: E402
-from jaxsvm.sklearn.one_class import OneClassSVM  # noqa: E402
-from jaxsvm.sklearn.regressors import SVR, NuSVR  # noqa: E402
+from jaxsvm.sklearn.linear import LinearSVC, LinearSVR  # noqa: E402
+from jaxsvm.sklearn.one_class import SVDD, OneClassSVM  # noqa: E402
+from jaxsvm.sklearn.regressors import SVR, NuSVR, QuantileSVR  # noqa: E402
 
-__all__ = ["SVC", "SVCCV", "SVR", "SVRCV", "NuSVC", "NuSVR", "OneClassSVM"]
+__all__ = [
+    "SVC",
+    "SVCCV",
+    "SVDD",
+    "SVR",
+    "SVRCV",
+    "LinearSVC",
+    "LinearSVR",
+    "NuSVC",
+    "NuSVR",
+    "OneClassSVM",
+    "QuantileSVR",
+]

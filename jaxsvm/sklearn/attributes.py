@@ -52,7 +52,7 @@ class FittedAttributes:
     def _in_format_of_X(self, matrix: Matrix) -> Matrix:
         if not self._sparse:
             return np.asarray(matrix, float, order="C")
-        as_array = get_config()["sparse_interface"] == "sparray"
+        as_array = get_config().get("sparse_interface") == "sparray"
         return (scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix)(
             matrix, dtype=float
         )

@@ -40,7 +40,30 @@ _FLOATS = (np.float64, np.float32)
 RandomState: TypeAlias = int | np.random.RandomState | None
 
 
-class BaseSVM(FittedAttributes, BaseEstimator):
+class CheckedInput(BaseEstimator):
+    """scikit-learn's checks of X and y."""
+
+    def _checked_X(self, X: Table, reset: bool) -> Matrix:
+        """Record or compare X's width and names. The fit or the scoring checks its values."""
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype in _FLOATS
+        # scikit-learn's checks take longer than a small fit's solver, and have nothing to do here.
+        if plain and not hasattr(self, "feature_names_in_"):
+            if reset:
+                self.n_features_in_ = X.shape[1]
+            if X.shape[1] == self.n_features_in_:
+                return X
+        return validate_data(
+            self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
+        )
+
+    def _checked_y(self, y: Vector) -> Vector:
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
+
+
+class BaseSVM(FittedAttributes, CheckedInput):
     """A subclass stores its parameters, and defines `_formulation`."""
 
     kernel: KernelParameter
@@ -122,7 +145,7 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         else:
             X = self._checked_X(X, reset=True)
         y, rows = self._checked_y(y), count_rows(X)
-        options["sample_weight"] = _checked_weights(sample_weight, rows)
+        options["sample_weight"] = checked_weights(sample_weight, rows)
         options["warm_start"] = self._earlier_model(rows, y) if self.warm_start else None
 
         self.shape_fit_ = getattr(X, "shape", (rows,))
@@ -162,25 +185,6 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         """The last fit, if it can be a start for this one. Any start leads to the same optimum."""
         return self.model_ if self.__sklearn_is_fitted__() and self.shape_fit_[0] <= rows else None
 
-    def _checked_X(self, X: Table, reset: bool) -> Matrix:
-        """Record or compare X's width and names. The fit or the scoring checks its values."""
-        plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype in _FLOATS
-        # scikit-learn's checks take longer than a small fit's solver, and have nothing to do here.
-        if plain and not hasattr(self, "feature_names_in_"):
-            if reset:
-                self.n_features_in_ = X.shape[1]
-            if X.shape[1] == self.n_features_in_:
-                return X
-        return validate_data(
-            self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
-        )
-
-    def _checked_y(self, y: Vector) -> Vector:
-        if y is None:
-            name = type(self).__name__
-            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
-
     def _scored(self, score: Callable[..., Array], X: Table) -> np.ndarray:
         """The result of one of the scoring functions."""
         model, compile = self._fitted_model(), compile_option(self.compile, X)
@@ -195,7 +199,7 @@ class BaseSVM(FittedAttributes, BaseEstimator):
         return cast(np.ndarray, score(model, X, compile=compile))
 
 
-def _checked_weights(sample_weight: Vector | None, rows: int) -> np.ndarray | None:
+def checked_weights(sample_weight: Vector | None, rows: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
     given = np.asarray(sample_weight)

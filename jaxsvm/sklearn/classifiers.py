@@ -102,7 +102,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
             index, labels = encode(y, X.shape[0], None, Checks())
             assert labels is not None
             self.classes_ = labels.array
-            self.class_weight_ = self._class_factors(np.bincount(index, options["sample_weight"]))
+            totals = np.bincount(index, options["sample_weight"])
+            self.class_weight_ = class_factors(self.class_weight, self.classes_, totals)
             options["class_weight"] = dict(zip(labels.values, self.class_weight_, strict=True))
         if self._has_probabilities():
             seed = check_random_state(self.random_state).randint(np.iinfo(np.int32).max)
@@ -114,15 +115,6 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         self.classes_ = np.asarray(model.classes)
         if self.class_weight is None:
             self.class_weight_ = np.ones(len(self.classes_))
-
-    def _class_factors(self, totals: np.ndarray) -> np.ndarray:
-        """`class_weight_`, from each class's total sample weight."""
-        counted = totals > 0 if self.class_weight == "balanced" else np.ones(len(totals), bool)
-        classes, factors = self.classes_[counted], np.ones(len(totals))
-        factors[counted] = compute_class_weight(
-            self.class_weight, classes=classes, y=classes, sample_weight=totals[counted]
-        )
-        return factors
 
     def _options(self) -> dict[str, Any]:
         if self.probability not in (True, False, "deprecated"):
@@ -136,16 +128,31 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
         return model if model and np.array_equal(self.classes_, np.unique(y)) else None
 
     def _checked_y(self, y: Vector) -> Vector:
-        y = super()._checked_y(plain_labels(y))
-        # A few words or whole numbers pass scikit-learn's check, which is slow next to a small fit.
-        most = max(_FEW_CLASSES, len(y) // 2)
-        if y.dtype.kind in "biu" and y.size:
-            passes = int(y.max()) - int(y.min()) < most
-        else:
-            passes = is_text(y) and len(set(y)) < most
-        if not passes:
-            check_classification_targets(y)
-        return y
+        return checked_labels(super()._checked_y(plain_labels(y)))
+
+
+def checked_labels(y: np.ndarray) -> np.ndarray:
+    # A few words or whole numbers pass scikit-learn's check, which is slow next to a small fit.
+    most = max(_FEW_CLASSES, len(y) // 2)
+    if y.dtype.kind in "biu" and y.size:
+        passes = int(y.max()) - int(y.min()) < most
+    else:
+        passes = is_text(y) and len(set(y)) < most
+    if not passes:
+        check_classification_targets(y)
+    return y
+
+
+def class_factors(
+    class_weight: dict | str | None, classes: np.ndarray, totals: np.ndarray
+) -> np.ndarray:
+    """Each class's factor, from its total sample weight."""
+    counted = totals > 0 if class_weight == "balanced" else np.ones(len(totals), bool)
+    classes, factors = classes[counted], np.ones(len(totals))
+    factors[counted] = compute_class_weight(
+        class_weight, classes=classes, y=classes, sample_weight=totals[counted]
+    )
+    return factors
 
 
 class SVC(BaseClassifier):

@@ -214,7 +214,7 @@ class BaseGridSVM(BaseEstimator):
         self, template: SVC | SVR, scorers: dict[str, Scorer], X: Table, y: Vector, routed: Routed
     ) -> tuple[list[dict[str, Any]], list[list[Outcome]]]:
         """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
-        formulations = along_C(self._task, self.Cs, getattr(self, "epsilon", 0.0))
+        formulations = along_C(self._task, self.Cs, epsilon=getattr(self, "epsilon", 0.0))
         sample_weight = routed.fit.get("sample_weight")
         targets, (kernel, rows, y, settings) = (
             plain_labels(y),

@@ -1,4 +1,4 @@
-"""OneClassSVM."""
+"""OneClassSVM and SVDD."""
 
 from typing import Self
 
@@ -86,3 +86,15 @@ class OneClassSVM(OutlierMixin, BaseSVM):
 
     def _formulation(self) -> formulations.Formulation:
         return formulations.OneClass(self.nu)
+
+
+class SVDD(OneClassSVM):
+    """Outlier detection by the smallest sphere that leaves out at most a fraction nu of the rows.
+
+    `decision_function` is R² less the squared distance from the centre, in the kernel's feature
+    space. The parameters and attributes are those of `OneClassSVM`, except that the kernel cannot
+    be "precomputed" or a function of two matrices.
+    """
+
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.SVDD(self.nu)

@@ -1,4 +1,4 @@
-"""SVR and NuSVR."""
+"""SVR, NuSVR and QuantileSVR."""
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -12,7 +12,7 @@ from jaxsvm.validation import Table
 
 
 class BaseRegressor(RegressorMixin, BaseSVM):
-    """What SVR and NuSVR share."""
+    """What the regressors share."""
 
     def predict(self, X: Table) -> np.ndarray:
         """The regression's value at each row."""
@@ -121,3 +121,47 @@ class NuSVR(BaseRegressor):
 
     def _formulation(self) -> formulations.Formulation:
         return formulations.NuSVR(self.C, self.nu)
+
+
+class QuantileSVR(BaseRegressor):
+    """Regression of a quantile of y, by the pinball loss.
+
+    The other parameters and the attributes are those of `SVR`.
+
+    Args:
+        quantile: The share of the targets that lie below the fit, between 0 and 1.
+    """
+
+    def __init__(
+        self,
+        *,
+        kernel: KernelParameter = "rbf",
+        degree: int = 3,
+        gamma: Parameter = "scale",
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        C: float = 1.0,
+        quantile: float = 0.5,
+        shrinking: bool = True,
+        cache_size: float = DEFAULT_CACHE_SIZE,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        warm_start: bool = False,
+        compile: bool | None = None,
+    ) -> None:
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.tol = tol
+        self.C = C
+        self.quantile = quantile
+        self.shrinking = shrinking
+        self.cache_size = cache_size
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.compile = compile
+
+    def _formulation(self) -> formulations.Formulation:
+        return formulations.Quantile(self.C, self.quantile)

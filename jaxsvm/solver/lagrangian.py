@@ -1,10 +1,13 @@
-"""The linear kernel on narrow dense rows, by an augmented Lagrangian method (Yan and Li 2020).
+"""The linear kernel by an augmented Lagrangian method (Yan and Li 2020).
 
 Add |coef - centre|² / 2 sigma to the objective. The best coefficients for given weights and biases
 are then a clipped gradient step, and Newton's method finds the weights and biases from a system in
 the features alone, to which only the free rows contribute. Then the centre moves and sigma grows.
 
 A step takes a tenth of the time of an interior-point step, but ill-conditioning can defeat it.
+
+A squared loss has such a term already, with its centre at 0, so one inner problem solves it. Wide
+and sparse rows solve their Newton systems by conjugate gradients, in NumPy alone.
 """
 
 from typing import NamedTuple, cast
@@ -13,15 +16,25 @@ import numpy as np
 
 from jaxsvm.backend.arrays import absolute, largest
 from jaxsvm.backend.engine import choose, cond, namespace, while_loop
-from jaxsvm.backend.linalg import marked_gram, matmul, plain_product, solve, squared_lengths
+from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.types import Array, Scalar
+from jaxsvm.kernels.precomputed import Augmented
 from jaxsvm.kernels.tiles import origin_of
 from jaxsvm.solver.dataset import Dataset
+from jaxsvm.solver.newton_systems import (
+    NewtonSystem,
+    column_sizes,
+    design_matrix,
+    largest_sum,
+    product_with,
+)
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.problem import Problem, Progress, Start
 from jaxsvm.solver.qp import net, restore_sums
 from jaxsvm.solver.result import Solution, summarise
+from jaxsvm.sparse import Rows
 from jaxsvm.status import Status
+from jaxsvm.validation import Matrix
 
 # At first a typical gradient takes a variable this far across its box. Larger values, or faster
 # growth, leave so few rows free that Newton steps become short.
@@ -31,17 +44,15 @@ _ACCURACY = 0.1  # of the tolerance, since a hyperplane magnifies errors at dist
 _EXACT = 1e-7  # a slope or a step this far below its scale is rounding error
 _MOST_STEPS = 120  # ordinary data takes 15 to 70
 _CURVATURE = 0.3  # a step may end where the slope has turned up by this share of the first
-# At first most rows are free. So many for each feature give a good enough Hessian, and a sample is
-# taken only if all would need more multiplications than this.
-_SAMPLE_ROWS, _SAMPLE_PRODUCTS = 12, 1 << 28
 _BACKTRACKS = 12  # each shortens the step up to tenfold
 
 
 class Data(NamedTuple):
     """The rows, and a point among them. Subtracting it keeps an offset from costing digits."""
 
-    X: Array
+    X: Rows
     origin: Array
+    ridge: Array | None = None  # that of a squared loss, with a last 0 for any anchor
 
 
 class Iterate(NamedTuple):
@@ -60,76 +71,102 @@ class State(NamedTuple):
     group's column.
     """
 
-    matrix: Array
+    matrix: Matrix
     iterate: Iterate
     work: Scalar
 
 
 def prepare(dataset: Dataset, _: Plan) -> tuple[Data, None]:
+    if isinstance(kernel := dataset.kernel, Augmented):
+        assert kernel.ridge is not None
+        data = _with_origin(cast(Rows, kernel.X))._replace(ridge=kernel.ridge)
+        return data._replace(origin=data.origin * (not _has_anchor(data))), None
     return dataset.place.run(_with_origin, dataset.own_rows()[0]), None
 
 
-def _with_origin(X: Array) -> Data:
-    origin = cast(Array, origin_of(X)).astype(float)  # dense rows have one
-    return Data(X, origin)
+def _with_origin(X: Rows) -> Data:
+    origin = origin_of(X)
+    return Data(X, np.zeros(X.shape[1]) if origin is None else origin.astype(float))
+
+
+def _has_anchor(data: Data) -> bool:
+    """Such a variable has no ridge. It is left out, with the bias that it would hold at 0."""
+    return data.ridge is not None and len(data.ridge) > len(data.X)
+
+
+def _variables(problem: Problem, values: Array) -> Array:
+    """A value for each row of the matrix."""
+    return values[:, : len(problem.data.X)].ravel()
 
 
 def init(problem: Problem, start: Start) -> State:
-    xp, qp, (X, origin) = namespace(start), problem.qp, problem.data
-    groups = qp.members.reshape(qp.n_groups, -1).T
-    X = X if len(qp.lower) == 1 else xp.concatenate([X, X])
-    matrix = xp.concatenate([X, groups], 1, dtype=float)
-    matrix -= xp.concatenate([origin, xp.zeros(qp.n_groups)])[None]
-    X = _shifted(problem, matrix)
-    weights = start.warm * (matmul(net(start.coef), X) + qp.total.sum() * origin)
-    takes_part, excess = qp.lower < qp.upper, qp.neg_gradient(matmul(X, weights))
+    xp, qp, data = namespace(start), problem.qp, problem.data
+    groups = xp.stack([_variables(problem, own) for own in qp.members], 1) * (not _has_anchor(data))
+    matrix = design_matrix(data.X, data.origin, groups)
+    dot, centre = product_with(matrix), start.warm * _variables(problem, start.coef)
+    weights = dot(centre, matrix)[: len(data.origin)] + start.warm * qp.total.sum() * data.origin
+    unknowns, zero = xp.concatenate([weights, xp.zeros(qp.n_groups)]), xp.zeros(())[()]
+    takes_part = qp.lower < qp.upper
+    excess = _variables(problem, qp.linear_term) - dot(matrix, unknowns)
     size = xp.maximum(
         absolute(qp.linear_term * takes_part).sum(), takes_part.sum() * (qp.n_groups - 1)
     )
-    sigma = _FIRST_SIGMA * (qp.upper - qp.lower).sum() / xp.where(size > 0, size, takes_part.sum())
-    unknowns, zero = xp.concatenate([weights, xp.zeros(qp.n_groups)]), xp.zeros(())[()]
+    # The first sigma leaves out the widest box, which may be an anchor's.
+    boxes = qp.upper - qp.lower
+    width = xp.where(boxes.max() > boxes.sum() / 1.3, boxes.sum() - boxes.max(), boxes.sum())
+    sigma = _FIRST_SIGMA * width / xp.where(size > 0, size, takes_part.sum())
+    if data.ridge is not None:
+        centre, sigma = 0 * centre, zero + 1
     done = ~(sigma < np.inf) | ~(problem.goal.max_steps > 0)  # a hard margin is for the fallback
-    centre = start.warm * start.coef.ravel()
-    return State(
-        matrix,
-        Iterate(unknowns, excess.ravel(), centre, sigma, zero + np.inf, zero, done, zero),
-        zero,
-    )
+    first = Iterate(unknowns, excess, centre, sigma, zero + np.inf, zero, done, zero)
+    return State(matrix, first, zero)
 
 
-def _shifted(problem: Problem, matrix: Array) -> Array:
-    rows, features = problem.data.X.shape
-    return matrix[:rows, :features]
+def _gain(problem: Problem) -> Array | None:
+    """For a squared loss, each variable's coefficient for a unit of its excess."""
+    if (ridge := problem.data.ridge) is None:
+        return None
+    return 1 / _variables(problem, np.broadcast_to(ridge + (ridge == 0), problem.qp.lower.shape))
 
 
 def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) -> State:
-    xp, qp, goal, matrix = namespace(state.matrix), problem.qp, problem.goal, state.matrix
-    lower, upper, origin = qp.lower.ravel(), qp.upper.ravel(), problem.data.origin
+    xp, qp, goal, matrix = namespace(state.iterate), problem.qp, problem.goal, state.matrix
+    lower, upper, origin = (
+        _variables(problem, qp.lower),
+        _variables(problem, qp.upper),
+        problem.data.origin,
+    )
+    gain = _gain(problem)
     penalty = xp.concatenate([xp.ones(len(origin)), xp.zeros(qp.n_groups)])
     constant = xp.concatenate([-qp.total.sum() * origin, qp.total])
     # The ridge lets a bias move when its group has no free variable.
-    identity, ridge = xp.diag(penalty), xp.diag(1e-9 * (1 - penalty))
-    limit, zero = xp.minimum(goal.max_steps, _MOST_STEPS), 0 * state.work
+    ridge = 1e-9 * (1 - penalty) * (1 if gain is None else gain.min())
+    most_steps = _MOST_STEPS * (1 if gain is None else 10)  # a squared loss has no fallback
+    limit, zero = xp.minimum(goal.max_steps, most_steps), 0 * state.work
     tol = goal.inner_tol * (1e-3 if problem.plan.accuracy < 1 else _ACCURACY)
-    one, dot = zero + 1, plain_product(matrix)
-    enough = max(_SAMPLE_ROWS * len(penalty), _SAMPLE_PRODUCTS // len(penalty) ** 2)
+    one, dot, system = (
+        zero + 1,
+        product_with(matrix),
+        NewtonSystem(matrix, gain, problem.plan.is_iterative),
+    )
     last = xp.minimum(state.iterate.steps + budget, limit)
 
     def step(old: Iterate) -> Iterate:
-        unclipped = old.centre + old.sigma * old.excess
+        unclipped = old.centre + old.sigma * old.excess if gain is None else gain * old.excess
         coef = xp.minimum(xp.maximum(unclipped, lower), upper)
         regular = penalty * old.unknowns + constant
         downhill = dot(coef, matrix) - regular
-        hessian = marked_gram(matrix, coef == unclipped, enough) + (identity / old.sigma + ridge)
-        direction = solve(hessian, downhill)  # times sigma
+        # The direction is times sigma.
+        direction = system.solve(coef == unclipped, penalty / old.sigma + ridge, downhill)
         change, fall = dot(matrix, direction), dot(downhill, direction)
+        shift = change if gain is None else gain * change
         first_slope, curvature = (
             dot(regular, direction),
             dot(penalty * direction, direction) / old.sigma,
         )
 
         def trial(length: Scalar, count: Scalar) -> tuple[Scalar, Array, Array, Scalar]:
-            coef = xp.minimum(xp.maximum(unclipped - length * change, lower), upper)
+            coef = xp.minimum(xp.maximum(unclipped - length * shift, lower), upper)
             return length, first_slope + length * curvature - dot(coef, change), coef, count
 
         def shorten(last: tuple) -> tuple:
@@ -158,9 +195,15 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
                 2 * largest(absolute(v))[0] / old.sigma for v in (new - old.centre, change)
             )
             is_exact = (absolute(slope) <= _EXACT * fall) | (error <= _EXACT * goal.inner_tol)
+            if gain is not None or problem.plan.is_iterative:
+                # The weights that the new coefficients give differ from the iterate's by this.
+                gap = dot(new, matrix) - (penalty * unknowns + constant)
+                inner = 2 * absolute(dot(matrix, gap)).max()
+                is_exact = (inner <= tol) | (error <= _EXACT * goal.inner_tol)
+                violation = violation if gain is None else 0 * inner
             solved = is_exact & (violation <= tol * goal.unit(unknowns[len(origin) :]))
             # An inner problem need only be solved to about the size of its own move.
-            moves_on = ~solved & (is_exact | (error < 1.5 * violation))
+            moves_on = ~solved & (is_exact | (error < 1.5 * violation)) & (gain is None)
             growth = choose(old.tries == 0, _QUICK_GROWTH, _GROWTH)
             kept = old.centre, old.sigma, after.tries
             centre, sigma, tries = choose(moves_on, (new, growth * old.sigma, zero), kept)
@@ -188,14 +231,30 @@ def progress(_: Problem, state: State) -> Progress:
 
 def finish(problem: Problem, state: State) -> Solution:
     """The weights are the sum Xᵀc, so the verdict holds for the model whatever the iterate was."""
-    xp, qp, last = namespace(state.matrix), problem.qp, state.iterate
-    X, origin = _shifted(problem, state.matrix), problem.data.origin
-    coef = (last.centre + last.sigma * last.excess).reshape(qp.lower.shape)
+    xp, qp, data, last = namespace(state.iterate), problem.qp, problem.data, state.iterate
+    matrix, origin, gain, dot = (
+        state.matrix,
+        data.origin,
+        _gain(problem),
+        product_with(state.matrix),
+    )
+    rows, anchors = len(data.X), int(_has_anchor(data))
+    coef = last.centre + last.sigma * last.excess if gain is None else gain * last.excess
+    coef = xp.pad(coef.reshape(-1, rows), ((0, 0), (0, anchors)))
     coef = xp.minimum(xp.maximum(xp.where(xp.isfinite(coef), coef, 0), qp.lower), qp.upper)
+    if anchors:
+        coef[0, -1] = -coef.sum()
     coef = restore_sums(qp, coef)
-    weights = matmul(net(coef), X) + qp.total.sum() * origin
-    scores = matmul(X, weights) + matmul(origin, weights)
-    sizes = xp.sqrt(squared_lengths(X).max() * squared_lengths(weights))
+    # Two sides of a row can nearly cancel, so their sum goes first.
+    c = xp.pad(net(coef)[:rows], (0, matrix.shape[0] - rows))
+    weights = dot(c, matrix)[: len(origin)] + qp.total.sum() * origin
+    if gain is not None:  # large columns make the sum cancel, and then the iterate is the better
+        own = last.unknowns[: len(origin)]
+        rounding = 2.0**-49 * np.sqrt(c @ c / rows) * rows * column_sizes(matrix)[: len(origin)]
+        weights = np.where(abs(weights - own) <= rounding, own, weights)
+    scores = dot(matrix, xp.pad(weights, (0, qp.n_groups)))[:rows] + matmul(origin, weights)
+    scores = xp.pad(scores, (0, anchors)) + (0 if data.ridge is None else data.ridge * net(coef))
+    sizes = largest_sum(matrix, weights)
     solution = summarise(
         qp,
         problem.goal,

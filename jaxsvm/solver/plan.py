@@ -66,6 +66,7 @@ class Plan:
     tile_scale: int = field(default=1, repr=False)  # of a tile's sides, against those for a CPU
     cache_batch: int = field(default=0, repr=False)  # rows that are computed at a time
     is_path: bool = field(default=False, repr=False)
+    is_iterative: bool = field(default=False, repr=False)  # whether a Newton system has no matrix
     shrinks: bool = field(default=False, repr=False)
     ramps: bool = field(default=False, repr=False)  # whether a cold start admits rows gradually
     newton_sizes: tuple[int, ...] = field(default=(), repr=False)
@@ -132,6 +133,11 @@ class Shape(NamedTuple):
         """Whether a kernel value takes longer to compute again than to read from memory."""
         return self.sparse or self.features >= _CACHE_WIDTH
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether a matrix of features × features would be too large to factorise often."""
+        return self.sparse or self.features > min(max(self.rows / 2, 128), 1024)
+
     def table_fits(self, memory: float) -> bool:
         """Whether the float32 Gram matrix of all rows leaves room for its padding and the rest."""
         products = self.all_rows**2 / 2 * (self.features + PRODUCTS_PER_ENTRY)
@@ -148,4 +154,5 @@ class Settings(NamedTuple):
     devices: int = 0  # of the mesh
     accelerator: bool = False  # whether a transform runs on one
     in_float32: bool = False  # whether a transform rounds the result
+    is_warm: bool = False  # whether there is an earlier model to start from
     given: Plan = ANY_PLAN

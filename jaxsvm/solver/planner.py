@@ -10,6 +10,7 @@ from jaxsvm.kernels.base import is_built_in
 from jaxsvm.kernels.blocks import has_product_form
 from jaxsvm.kernels.engines import choose_engine
 from jaxsvm.kernels.inner_product import is_linear
+from jaxsvm.kernels.precomputed import is_linear_with_ridge
 from jaxsvm.solver.plan import (
     ANY_PLAN,
     COPIES,
@@ -38,7 +39,12 @@ def make_plan(kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     """The plan for these problems. It depends on no clock, and on nothing that ran before."""
     given, sharded = settings.given, settings.devices > 0 and shape.rows > TINY_ROWS
     compiles_steps = _compiles_steps(kernel, shape, settings)
-    engine = "numpy" if compiles_steps else _engine(kernel, shape, settings)
+    has_ridge = (
+        is_linear_with_ridge(kernel)
+        and not settings.traced
+        and given.algorithm in ("auto", "lagrangian")
+    )
+    engine = "numpy" if compiles_steps or has_ridge else _engine(kernel, shape, settings)
     padded = engine == "xla" and not settings.traced
     shape = shape._replace(rows=bucket(shape.rows)) if padded else shape
     # Compiled code releases the interpreter, so pairs of classes can run side by side.
@@ -60,8 +66,10 @@ def make_plan(kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
         tile_scale=_tile_scale(kernel, shape, settings) if engine == "xla" else 1,
     )
     algorithm = "decomposition" if sharded else _algorithm(kernel, shape, settings, plan)
-    if given.algorithm != "auto" and not sharded and shape.rows >= 4:
-        algorithm = _checked(given.algorithm, kernel, shape, settings)
+    if has_ridge:
+        algorithm = "lagrangian"
+    elif given.algorithm != "auto" and not sharded and shape.rows >= 4:
+        algorithm = _checked(given.algorithm, kernel, shape, settings, engine)
     return SIZES[algorithm](plan.changed(algorithm=algorithm), kernel, shape, settings)
 
 
@@ -84,7 +92,9 @@ def _engine(kernel: Kernel, shape: Shape, settings: Settings) -> Engine:
     problems, linear = shape.row_sets * shape.sharing * shape.repeats, is_linear(kernel)
     entries = problems * work_in_entries(kernel, shape.rows, shape.features)
     # The times are NumPy's on two cores. Wide products and batches are no faster in XLA.
-    if linear:
+    if linear and (shape.sparse or settings.is_warm):
+        seconds = 0.0
+    elif linear:
         seconds = problems * shape.rows * 4e-5
     elif shape.sparse:
         seconds = entries * 2e-8
@@ -142,25 +152,24 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
         return "small" if is_small else "decomposition"
     if settings.traced or settings.max_steps < _LEAST_STEPS:
         return "linear"
+    if in_numpy and settings.is_warm:  # the others cannot resume
+        return "lagrangian"
     if not shape.sparse and shape.rows >= max(
         _TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))
     ):
         return "tall"
-    is_narrow = (
-        shape.features <= min(shape.rows / 2, 1024)
-        and 8 * variables * shape.features <= plan.memory
-    )
-    if in_numpy and not shape.sparse and is_narrow:
+    is_narrow = not shape.is_wide and 8 * variables * shape.features <= plan.memory
+    if in_numpy and (is_narrow or (shape.sparse and not is_small)):
         return "lagrangian"
     return "small" if in_numpy and is_small else "linear"
 
 
 def _checked(
-    algorithm: AlgorithmName, kernel: Kernel, shape: Shape, settings: Settings
+    algorithm: AlgorithmName, kernel: Kernel, shape: Shape, settings: Settings, engine: Engine
 ) -> AlgorithmName:
     if algorithm in ("lagrangian", "linear", "tall") and not is_linear(kernel):
         raise ValueError(f"The algorithm {algorithm!r} needs the Linear kernel.")
-    if algorithm in ("lagrangian", "tall") and shape.sparse:
+    if shape.sparse and (algorithm == "tall" or (algorithm == "lagrangian" and engine == "xla")):
         raise ValueError(f"The algorithm {algorithm!r} needs dense rows.")
     if algorithm == "tall" and settings.traced:
         raise ValueError("The algorithm 'tall' cannot run under a transform.")

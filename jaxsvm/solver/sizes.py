@@ -187,8 +187,9 @@ def _linear(plan: Plan, _: Kernel, shape: Shape, __: Settings) -> Plan:
 
 def _lagrangian(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     steps = 1e8 // (shape.rows * (shape.features + 100))  # in a tenth of a second
-    fallback = _then("linear", plan, kernel, shape, settings)
-    return plan.changed(first_budget=max(steps, 1.0), fallback=fallback)
+    fallback = _then("linear", plan, kernel, shape, settings) if is_linear(kernel) else None
+    is_iterative = plan.engine == "numpy" and shape.is_wide
+    return plan.changed(first_budget=max(steps, 1.0), fallback=fallback, is_iterative=is_iterative)
 
 
 def _tall(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:

@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel, Precomputed
-from jaxsvm.kernels.gram_matrix import gram
+from jaxsvm.kernels.gram_matrix import diag, gram
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, in_numpy
 from jaxsvm.sparse import SparseRows
@@ -88,6 +88,9 @@ def kkt_violation(
     C: float = 1.0,
     nu: float = 0.5,
     epsilon: float = 0.1,
+    quantile: float = 0.5,
+    loss: str | None = None,
+    fit_intercept: bool = True,
     sample_weight: Vector | None = None,
     gram_function: GramFunction | None = None,
 ) -> float:
@@ -97,7 +100,7 @@ def kkt_violation(
         model: A fitted model, without `shift` or `scale`.
         X: Its training rows.
         y: Their labels or targets. One class has none.
-        C, nu, epsilon: Those of the fit, where its task has them.
+        C, nu, epsilon, quantile, loss, fit_intercept: Those of the fit, where its task has them.
         sample_weight: That of the fit, with any class weights multiplied in.
         gram_function: Your own `gram_function(X, Z)`, to use in place of the model's kernel.
 
@@ -122,9 +125,12 @@ def kkt_violation(
         else:
             scores = _expand(model, X[rows], vectors[own != 0], own[own != 0], gram_function)
         neg_gradient = target - scores - np.ravel(model.intercept)[index]
-        violation = _violation(
-            model.task, coef[rows], target, neg_gradient, weight[rows], C, nu, epsilon, rounding
-        )
+        if model.task == "svdd":
+            neg_gradient += _diagonal(model.kernel, X, gram_function)
+        if is_squared := loss is not None and loss.startswith("squared"):
+            neg_gradient -= coef[rows] / (2 * C * np.where(weight > 0, weight, 1)[rows])
+        fit = _Fit(model.task, np.inf if is_squared else C, nu, epsilon, quantile, fit_intercept)
+        violation = _violation(fit, coef[rows], target, neg_gradient, weight[rows], rounding)
         worst = max(worst, violation)
     return float(worst)
 
@@ -169,27 +175,44 @@ def _expand(
     return scores
 
 
+def _diagonal(kernel: Kernel, X: Matrix, function: GramFunction | None) -> Array:
+    if function is None:
+        return diag(kernel, X)
+    tiles = (X[i : i + _TILE] for i in range(0, X.shape[0], _TILE))
+    return np.concatenate([np.diagonal(function(rows, rows)) for rows in tiles])
+
+
+class _Fit(NamedTuple):
+    task: str
+    C: float
+    nu: float
+    epsilon: float
+    quantile: float
+    has_intercept: bool
+
+
 def _violation(
-    task: str,
+    fit: _Fit,
     coef: np.ndarray,
     target: Array,
     neg_gradient: np.ndarray,
     weight: Array,
-    C: float,
-    nu: float,
-    epsilon: float,
     rounding: float,
 ) -> float:
     """The violation of one binary problem. `neg_gradient` is its target less its score."""
+    task, C, nu, epsilon, quantile, has_intercept = fit
     size, budget, slack = abs(coef).sum(), nu * weight.sum(), max(16 * rounding, 1e-9)
     # A nu-SVC, once divided by its margin, is the C-SVC with this C.
-    C = {"nu_svc": size / (budget or 1), "one_class": 1.0}.get(task, C)
+    C = {"nu_svc": size / (budget or 1), "one_class": 1.0, "svdd": 2 / (budget or 1)}.get(task, C)
     bound = np.where(weight > 0, C, 0) * weight
     upper = np.where(target > 0, bound, 0) if task in CLASSIFIERS else bound
     lower = -bound if task in REGRESSORS else np.where(target < 0, -bound, 0)
+    if task == "quantile":
+        lower, upper = (quantile - 1) * bound, quantile * bound
+    total = {"one_class": budget, "svdd": 2.0}.get(task, 0.0) if has_intercept else coef.sum()
     if (
         ((coef > upper * (1 + slack)) | (coef < lower * (1 + slack))).any()
-        or abs(coef.sum() - (budget if task == "one_class" else 0)) > slack * size
+        or abs(coef.sum() - total) > slack * size
         or (task == "nu_svr" and size > C * budget * (1 + slack))
     ):
         return np.inf
@@ -202,7 +225,7 @@ def _violation(
     if task == "nu_svc":  # each class has its own sum, so only pairs within a class can move
         classes = target > 0, target < 0
         return max(violation(neg_gradient[up & own], neg_gradient[low & own]) for own in classes)
-    if task not in REGRESSORS:
+    if task not in ("svr", "nu_svr"):
         return violation(neg_gradient[up], neg_gradient[low])
 
     above = neg_gradient[up], neg_gradient[coef > 0]  # rows that press on the tube's upper edge

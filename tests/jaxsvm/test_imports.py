@@ -84,13 +84,13 @@ def test_type_checkers_see_the_names_that_load_on_first_use():
 # As in docs/architecture.md. A part may import from its own line, and from those above it.
 LAYERS = [
     ("backend",),
-    ("sparse", "status", "validation", "labels"),
+    ("sparse", "status", "validation", "labels", "extras"),
     ("kernels",),
     ("model",),
     ("solver",),
     ("fit",),
     ("selection",),
-    ("explain", "extras", "testing", "plots", "files", "sklearn", "cli", "__init__", "__main__"),
+    ("explain", "testing", "plots", "files", "sklearn", "cli", "__init__", "__main__"),
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

@@ -15,8 +15,9 @@ from jax import lax
 
 from jaxsvm.backend.failures import shield, spoil
 from jaxsvm.backend.precision import standard_promotion
-from jaxsvm.backend.types import Array, Tree
+from jaxsvm.backend.types import Array, Scalar, Tree
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.precomputed import Augmented
 from jaxsvm.kernels.split_rows import AnyRows
 from jaxsvm.solver.derivative import free_system, traced
 from jaxsvm.solver.derivative.active_set import ActiveSet, product
@@ -60,11 +61,16 @@ def _solve_jvp(plan: Plan, _: bool, primals: tuple, tangents: tuple) -> tuple[tu
     kernel, X, qp = shield(primals[:3], failed)
     coef, free, follows_upper = solution.coef, (side == 0) & ~failed, side > 0
     matters = ((coef != 0) | free | (qp.lower == qp.upper)).any(0)
+    reach: Scalar = 1.0
+    if isinstance(kernel, Augmented) and kernel.ridge is not None:
+        # With a squared loss, a row that gains weight gains a coefficient times its error.
+        error = jnp.abs(qp.linear_term - solution.scores[None] - qp.spread(solution.bias))
+        reach = lax.stop_gradient(jnp.where((qp.lower == qp.upper) & ~failed, error, 1))
 
     def conditions(kernel: Kernel, X: AnyRows, qp: QP) -> tuple[Array, Array, Array, Array]:
         kernel, X, qp = shield((kernel, X, qp), failed)
         held = jnp.where(free, coef, jnp.where(follows_upper, qp.upper, qp.lower))
-        held = jnp.where(failed, 0, held)
+        held = jnp.where(failed, 0, held * reach)
         c, deficit = held.sum(0), qp.total - qp.sums(held)
         scores = product(kernel, X, (free | (anchors > 0).any(0)).any(0), matters, c)
         # The Lagrangian is stationary in the free variables, so it needs no linear solve.

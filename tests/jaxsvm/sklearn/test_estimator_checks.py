@@ -4,7 +4,17 @@ import pytest
 from sklearn.base import clone
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from jaxsvm.sklearn import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsvm.sklearn import (
+    SVC,
+    SVDD,
+    SVR,
+    LinearSVC,
+    LinearSVR,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    QuantileSVR,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -16,7 +26,18 @@ def expected_failures(estimator):
 
 
 @parametrize_with_checks(
-    [SVC(), NuSVC(), SVR(), NuSVR(), OneClassSVM()],
+    [
+        SVC(),
+        NuSVC(),
+        SVR(),
+        NuSVR(),
+        OneClassSVM(),
+        SVDD(),
+        QuantileSVR(),
+        LinearSVC(),
+        LinearSVC(loss="hinge"),
+        LinearSVR(),
+    ],
     expected_failed_checks=expected_failures,
     xfail_strict=True,
 )

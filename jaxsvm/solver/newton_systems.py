@@ -1,0 +1,98 @@
+"""The matrix of the augmented Lagrangian method, and its Newton systems.
+
+Sparse rows, squared losses and conjugate gradients are for NumPy alone.
+"""
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxsvm.backend.engine import namespace
+from jaxsvm.backend.linalg import marked_gram, matmul, plain_product, solve, squared_lengths
+from jaxsvm.backend.types import Array
+from jaxsvm.sparse import Rows, SparseRows
+from jaxsvm.validation import Matrix, is_scipy
+
+# At first most rows are free. So many for each feature give a good enough Hessian, and a sample is
+# taken only if all would need more multiplications than this.
+_SAMPLE_ROWS, _SAMPLE_PRODUCTS = 12, 1 << 28
+_CG_TOLERANCE, _CG_STEPS = 0.1, 200  # the free rows change between steps, so more is wasted
+_TILE_ROWS = 2048  # that are copied at a time, and stay in cache
+
+
+def design_matrix(X: Rows, origin: Array, groups: Array) -> Matrix:
+    """A row for each variable: its features less the origin, then a 1 in its group's column."""
+    sides = len(groups) // len(X)
+    if isinstance(X, SparseRows):
+        from scipy.sparse import csr_array, hstack, vstack  # slow to import
+
+        rows = X.csr if sides == 1 else vstack([X.csr] * sides)
+        return hstack([rows, csr_array(groups)], format="csr", dtype=float)
+    xp = namespace(X, groups)
+    matrix = xp.concatenate([X if sides == 1 else xp.concatenate([X, X]), groups], 1, dtype=float)
+    matrix -= xp.pad(origin, (0, groups.shape[1]))[None]
+    return matrix
+
+
+def product_with(matrix: Matrix) -> Callable[[Matrix, Matrix], Array]:
+    """The product of this matrix and a vector, either way round, and of two vectors."""
+    return operator.matmul if is_scipy(matrix) else plain_product(matrix)
+
+
+def largest_sum(matrix: Matrix, weights: Array) -> Array:
+    """A bound on the sizes of the terms of any row's score."""
+    if is_scipy(matrix):
+        return (abs(matrix) @ np.pad(abs(weights), (0, matrix.shape[1] - len(weights)))).max()
+    lengths = squared_lengths(matrix[:, : len(weights)])
+    return namespace(matrix).sqrt(lengths.max() * squared_lengths(weights))
+
+
+def column_sizes(matrix: Matrix) -> np.ndarray:
+    """The mean size of each column's entries, from a sample of the rows."""
+    return abs(matrix[:: matrix.shape[0] // _TILE_ROWS + 1]).mean(0)
+
+
+class NewtonSystem:
+    """(Σ gain x xᵀ + diagonal) direction = right, where the sum is over the free rows x."""
+
+    def __init__(self, matrix: Matrix, gain: Array | None, is_iterative: bool) -> None:
+        self._matrix, self._gain, self._is_iterative = matrix, gain, is_iterative
+        self._free, self._gram = np.zeros(matrix.shape[0], bool), 0.0
+
+    def solve(self, free: Array, diagonal: Array, right: Array) -> Array:
+        if self._is_iterative:
+            return self._by_conjugate_gradients(free, diagonal, right)
+        if self._gain is None:
+            enough = max(_SAMPLE_ROWS * len(right), _SAMPLE_PRODUCTS // len(right) ** 2)
+            gram = marked_gram(self._matrix, free, enough)
+        else:
+            gram = self._updated_gram(np.asarray(free))
+        return solve(gram + namespace(diagonal).diag(diagonal), right)
+
+    def _updated_gram(self, free: np.ndarray) -> Array:
+        """Most rows of a squared loss stay free, so only those that changed are multiplied."""
+        assert self._gain is not None
+        changed, gram = np.flatnonzero(free != self._free), self._gram
+        if len(changed) >= free.sum():
+            changed, gram = np.flatnonzero(free), np.zeros((self._matrix.shape[1],) * 2)
+        for index in np.split(changed, range(_TILE_ROWS, len(changed), _TILE_ROWS)):
+            rows, gain = self._matrix[index], self._gain[index] * np.where(free[index], 1, -1)
+            gram = gram + matmul(rows.T, rows * gain[:, None])
+        self._free, self._gram = free, gram
+        return gram
+
+    def _by_conjugate_gradients(self, free: Array, diagonal: Array, right: Array) -> Array:
+        from scipy.sparse.linalg import LinearOperator, cg  # slow to import
+
+        rows, gain = (
+            self._matrix[np.flatnonzero(free)],
+            1 if self._gain is None else self._gain[free],
+        )
+        columns = rows.T
+
+        def times(v: np.ndarray) -> np.ndarray:
+            return columns @ (gain * (rows @ v)) + diagonal * v
+
+        hessian = LinearOperator((len(right),) * 2, times, dtype=float)
+        return cg(hessian, right, rtol=_CG_TOLERANCE, maxiter=_CG_STEPS)[0]
