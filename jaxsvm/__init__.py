@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "files.archive": ("ModelFileError",),
     "files.libsvm_model": ("export_libsvm", "import_libsvm"),
+    "files.onnx": ("export_onnx",),
     "files.model_file": ("save", "load"),
     "explain": ("influence", "nearest_across", "saliency"),
     "fit": (
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from jaxsvm.files.libsvm_model import import_libsvm as import_libsvm
     from jaxsvm.files.model_file import load as load
     from jaxsvm.files.model_file import save as save
+    from jaxsvm.files.onnx import export_onnx as export_onnx
     from jaxsvm.fit import fit_nu_svc as fit_nu_svc
     from jaxsvm.fit import fit_nu_svr as fit_nu_svr
     from jaxsvm.fit import fit_one_class as fit_one_class

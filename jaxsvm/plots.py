@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
 from jaxsvm.extras import require
+from jaxsvm.files.columns import position_of
 from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.base import Parameter
 from jaxsvm.model import CLASSIFIERS, DETECTORS, REGRESSORS, Model
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
     from jaxsvm.selection import GridScores
 
-__all__ = ["plot_model", "plot_search"]
+__all__ = ["plot_model", "plot_predictions", "plot_scores", "plot_search"]
 
 matplotlib = require("matplotlib", "plot")
 
@@ -31,6 +33,7 @@ _Contours = tuple[str, np.ndarray, float, Literal["solid", "dashed"], float]
 
 MAX_CLASSES = 100  # more colours cannot be told apart
 _MAX_RESOLUTION = 2000  # four million points to score, and more than a screen shows
+_MAX_GRID_NUMBERS = 1 << 25  # a model of many features gets a coarser grid
 _MARKERS = "os^Dv<>Ph"
 _INK = "#222222"
 _PALE = ["#8fbbe0", "#ffffff", "#eda198"]  # light enough for the points to stand out
@@ -46,8 +49,9 @@ def plot_model(
     fill: Fill | None = None,
     resolution: int = 250,
     legend: bool = True,
+    features: Sequence[str | int] | None = None,
 ) -> Axes:
-    """Draw a model of two features: points, boundary, margins and ringed support vectors.
+    """Draw a model in a plane: points, boundary, margins and ringed support vectors.
 
     Args:
         model: A fitted model, whose kernel is not `Precomputed()`.
@@ -57,20 +61,28 @@ def plot_model(
         fill: What shades the plane. By default the class if there are several, or else the score.
         resolution: The number of grid points along each axis.
         legend: False leaves out the legend and the colour bar.
+        features: The names or indices of the plane's two features, if the model has more. The
+            others are held at their medians in X.
 
     Returns:
         The axes.
     """
     fill = fill or ("class" if model.multiclass else "score")
     _check(model, fill, resolution)
-    vectors = _support_vectors(model)
+    plane, vectors = _plane(model, features), _support_vectors(model)
     X = vectors if X is None else _dense(X)
-    if X.shape[1] != 2 or len(X) + len(vectors) == 0:
-        raise ValueError(f"X must have some rows and 2 columns, but has shape {X.shape}.")
+    if X.shape[1] != model.n_features or len(X) + len(vectors) == 0:
+        raise ValueError(
+            f"X must have some rows and {model.n_features} columns, but has shape {X.shape}."
+        )
     Checks().finite_rows(X)
     y = None if y is None else cast(np.ndarray, as_vector(np.asarray(y), "y", len(X)))
+    centre = np.median(X if len(X) else vectors, 0)
+    X, vectors = X[:, plane], vectors[:, plane]
+    resolution = min(resolution, math.isqrt(_MAX_GRID_NUMBERS // model.n_features))
     mesh = np.meshgrid(*(_axis(values, resolution) for values in np.vstack([X, vectors]).T))
-    grid = np.stack(mesh, -1).reshape(-1, 2)
+    grid = np.tile(centre, (resolution**2, 1))
+    grid[:, plane] = np.stack(mesh, -1).reshape(-1, 2)
     ax = ax or _new_axes()
 
     shading = _shade(ax, model, mesh, grid, fill)
@@ -82,7 +94,7 @@ def plot_model(
     rings.set(gid="support vectors", zorder=4, linewidth=size / 90)
     entries.append((rings, "support vector"))
 
-    names = model.feature_names or ("feature 1", "feature 2")
+    names = [model.feature_names[i] if model.feature_names else f"feature {i + 1}" for i in plane]
     ax.set(xlim=mesh[0][0, [0, -1]], ylim=mesh[1][[0, -1], 0])
     ax.set_xlabel(names[0], **_AS_TEXT)
     ax.set_ylabel(names[1], **_AS_TEXT)
@@ -90,6 +102,63 @@ def plot_model(
         _draw_legend(ax, entries)
     if legend and shading is not None:
         ax.figure.colorbar(shading, ax=ax).set_label(_fill_name(model, fill), **_AS_TEXT)
+    return ax
+
+
+def plot_predictions(model: Model, X: Table, y: Vector, *, ax: Axes | None = None) -> Axes:
+    """Draw a regression's predictions against the actual values.
+
+    Args:
+        model: A fitted regression.
+        X: Dense or sparse rows.
+        y: Their actual values.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
+    if model.task not in REGRESSORS or y is None:
+        raise ValueError(
+            "Predicted against actual needs a regression, and rows with their targets."
+        )
+    predicted, ax = predict(model, X), ax or _new_axes()
+    actual = Checks().vector(y, "y", len(predicted))
+    ax.scatter(actual, predicted, _marker_area(len(actual)), alpha=0.6, linewidths=0)
+    ax.axline((actual[0], actual[0]), slope=1, color=_INK, linewidth=1)
+    ax.set(xlabel="actual", ylabel="predicted")
+    return ax
+
+
+def plot_scores(model: Model, X: Table, y: Vector | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw a histogram of the scores of each class's rows.
+
+    With several classes the score is that of the row's own class, against its closest rival in
+    one-vs-one, so a row below 0 is on the wrong side of a boundary.
+
+    Args:
+        model: A classifier, or a model of outliers.
+        X: Dense or sparse rows.
+        y: Their labels. By default the predictions stand in.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
+    if model.task in REGRESSORS:
+        raise ValueError("A regression has no classes. Draw its predictions instead.")
+    margins = in_parts(model, as_rows(X), lambda rows: _margins(model, rows))
+    y = as_vector(np.asarray(predict(model, X) if y is None else y), "y", len(margins))
+    labels = np.unique(y) if model.classes is None or not model.multiclass else model.classes
+    if len(labels) > MAX_CLASSES:
+        raise ValueError(f"A plot shows up to {MAX_CLASSES} classes, not {len(labels)}.")
+    scores = [margins[y == label, k if model.multiclass else 0] for k, label in enumerate(labels)]
+    ax, edges, entries = ax or _new_axes(), np.histogram_bin_edges(np.concatenate(scores), 40), []
+    for label, own, colour in zip(labels, scores, _colours(len(labels)), strict=True):
+        bars = ax.stairs(np.histogram(own, edges)[0], edges, fill=True, alpha=0.5, color=colour)
+        entries.append((bars, str(label)))
+    ax.axvline(0, color=_INK, linewidth=1)
+    ax.set(xlabel="score of the row's own class" if model.multiclass else "score", ylabel="rows")
+    _draw_legend(ax, entries)
     return ax
 
 
@@ -133,8 +202,6 @@ def plot_search(grid: GridScores, *, ax: Axes | None = None, name: str = "mean s
 def _check(model: Model, fill: str, resolution: int) -> None:
     if isinstance(model.kernel, Precomputed):
         raise ValueError("A model with a precomputed kernel has no plane to draw.")
-    if model.n_features != 2:
-        raise ValueError(f"A plot needs 2 features, but the model has {model.n_features}.")
     if model.multiclass and len(model.classes) > MAX_CLASSES:
         raise ValueError(f"A plot shows up to {MAX_CLASSES} classes, not {len(model.classes)}.")
     fills = ["none"] + ["score"] * (not model.multiclass) + ["class"] * (model.task in CLASSIFIERS)
@@ -144,6 +211,16 @@ def _check(model: Model, fill: str, resolution: int) -> None:
         raise ValueError(f"For this model, fill must be one of {fills}, not {fill!r}.{hint}")
     if not 2 <= resolution <= _MAX_RESOLUTION:
         raise ValueError(f"resolution must be from 2 to {_MAX_RESOLUTION}, but is {resolution}.")
+
+
+def _plane(model: Model, features: Sequence[str | int] | None) -> list[int]:
+    names, count = list(model.feature_names or ()), model.n_features
+    if features is None and count != 2:
+        raise ValueError(f"A plot needs 2 features, but the model has {count}. Choose two.")
+    plane = [position_of(feature, names, count) for feature in features or (0, 1)]
+    if len(plane) != 2 or plane[0] == plane[1]:
+        raise ValueError(f"A plot needs 2 different features, but was given {features}.")
+    return plane
 
 
 def _new_axes() -> Axes:

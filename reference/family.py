@@ -149,7 +149,7 @@ def solve_svc(
 ) -> Solution:
     """Minimise ½ Σ_ij a_i a_j y_i y_j K_ij - Σ a subject to 0 ≤ a ≤ C w and Σ y a = 0.
 
-    "squared_hinge" adds Σ a² / 4Cw, and drops the upper bound. Without an intercept the sum is free.
+    "squared_hinge" adds Σ a² / 4Cw and drops the upper bound. No intercept leaves the sum free.
     """
     K = as_gram(K)
     weights = as_weights(sample_weight, len(K))

@@ -70,6 +70,8 @@ def marked_gram(X: Array, marked: Array, enough: int) -> Array:
         return matmul(X.T * marked[None], X)
     index = marked.nonzero()[0]
     rows = X.take(index[:: len(index) // enough or 1], 0)
+    if X.size >= _BLAS_THREADS_FROM and X.shape[1] >= _PANEL:  # products with X wake them anyway
+        return rows.T @ rows * (len(index) / max(len(rows), 1))
     # With two arrays NumPy avoids BLAS's symmetric product, which wakes its threads at any size.
     return matmul(rows.T, rows * (len(index) / max(len(rows), 1)))
 

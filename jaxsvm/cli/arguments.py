@@ -1,7 +1,9 @@
 """The commands and their options. Nothing here imports JAX or NumPy, so `--help` is instant."""
 
 import argparse
+import csv
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
@@ -11,12 +13,23 @@ from jaxsvm.cli.messages import Exit
 # For each task and kernel: the options that apply to it, named as its function or class has them.
 _CLASSIFYING = ("class_weight", "multiclass", "probability")
 TASKS = {
-    "svc": ("C", *_CLASSIFYING),
+    "svc": ("C", "loss", "fit_intercept", *_CLASSIFYING),
     "nu-svc": ("nu", *_CLASSIFYING),
-    "svr": ("C", "epsilon"),
+    "svr": ("C", "epsilon", "loss", "fit_intercept"),
     "nu-svr": ("C", "nu"),
+    "quantile": ("C", "quantile", "fit_intercept"),
     "one-class": ("nu",),
+    "svdd": ("nu",),
 }
+REGRESSING, DETECTING = ("svr", "nu-svr", "quantile"), ("one-class", "svdd")
+_LOSSES = {
+    "svc": ("hinge", "squared-hinge"),
+    "svr": ("epsilon-insensitive", "squared-epsilon-insensitive"),
+}
+_CLASS_METRICS, _QUANTITY_METRICS = (
+    ("accuracy", "balanced-accuracy", "f1", "auc"),
+    ("r2", "rmse", "mae"),
+)
 KERNELS = {
     "rbf": ("gamma",),
     "linear": (),
@@ -25,6 +38,9 @@ KERNELS = {
     "laplacian": ("gamma",),
     "matern32": ("gamma",),
     "matern52": ("gamma",),
+    "chi2": ("gamma",),
+    "cosine": (),
+    "tanimoto": (),
     "precomputed": (),
 }
 
@@ -63,10 +79,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     train = command("train", "train", "fit a model to a data file")
     _train(train)
     _predict(command("predict", "predict", "print a prediction for each row of a data file"))
-    _plot(command("plot", "plot", "draw a model of two features"))
-    export = command("export", "convert", "write a model in LIBSVM's format")
+    _evaluate(command("evaluate", "evaluate", "compare a model's predictions with a file's labels"))
+    command("info", "info", "describe a model file").add_argument("model", metavar="MODEL")
+    _plot(command("plot", "plot", "draw a model's boundary, its predictions or its scores"))
+    export = command("export", "convert", "write a model in ONNX or in LIBSVM's format")
     export.add_argument("model", metavar="MODEL")
-    export.add_argument("-o", "--output", required=True, metavar="LIBSVM_MODEL")
+    export.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="ONNX if it ends in .onnx"
+    )
+    export.add_argument("--float64", action="store_true", help="ONNX takes float64 rows (float32)")
     _zero_based(export.add_argument)
     adopt = command("import", "convert", "read a model in LIBSVM's format")
     adopt.add_argument("model", metavar="LIBSVM_MODEL")
@@ -88,7 +109,14 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add = _reading(parser).add_argument
     add("--label", type=_column, metavar="COLUMN", help="a name, or a number from 1 (the last)")
     add("--label-type", choices=["number", "text"], help="(number, if every label is one)")
-    add("--scale", action="store_true", help="bring the features to one scale, kept in the model")
+    add(
+        "--use", type=_columns, action="extend", metavar="A,B,...", help="the feature columns (all)"
+    )
+    add("--drop", type=_columns, action="extend", metavar="A,B,...", help="columns to leave out")
+    add(
+        "--missing", choices=["drop", "fill"], help="drop rows with gaps, or fill the gaps (refuse)"
+    )
+    add("--scale", action="store_true", help="standardise the features, and a regression's target")
 
     add = parser.add_argument_group("model").add_argument
     add("--task", choices=TASKS, help="svc classifies and svr regresses (svc)")
@@ -96,24 +124,51 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--gamma", type=_gamma, help="a number, scale or auto (scale; for polynomial, 1)")
     add("--degree", type=_whole(1), help="of a polynomial (3)")
     add("--coef0", type=float, help="(1 for polynomial, 0 for sigmoid)")
-    add("-C", "--C", type=_positive, help="the price of a margin error (1)")
+    add("-C", "--C", type=_positive, help="the cost of an error (1; times the target's deviation)")
     add("--hard-margin", action="store_true", help="allow no margin error")
     add("--nu", type=_positive, help="the largest fraction of margin errors (0.5)")
-    add("--epsilon", type=float, help="the regression error that costs nothing (0.1)")
+    add("--epsilon", type=float, help="the regression error that costs nothing (0.1 deviations)")
+    add("--quantile", type=_positive, help="the share of targets below a quantile's fit (0.5)")
+    add(
+        "--loss",
+        type=_dashed,
+        choices=sum(_LOSSES.values(), ()),
+        metavar="NAME",
+        help="squared-hinge or squared-epsilon-insensitive (not squared)",
+    )
+    add(
+        "--no-intercept",
+        dest="fit_intercept",
+        action="store_false",
+        default=None,
+        help="hold the intercept at 0",
+    )
     add("--class-weight", action="append", metavar="LABEL=W", help="repeatable; or balanced")
     add("--multiclass", choices=["ovo", "ovr"], help="one-vs-one or one-vs-rest (ovo)")
-    add("--probability", "--probabilities", action="store_true", default=None, help="fit them too")
+    add(
+        "--probability",
+        "--probabilities",
+        action="store_true",
+        default=None,
+        help="also learn class probabilities",
+    )
 
     add = parser.add_argument_group("cross-validation").add_argument
     add("--cv", type=_whole(2), metavar="FOLDS", help="also score on held-out folds")
     add("--tune", action="store_true", help="choose C and gamma, on 5 folds unless --cv is given")
+    add(
+        "--metric",
+        type=_dashed,
+        choices=_CLASS_METRICS + _QUANTITY_METRICS,
+        help="what to report and to optimise (accuracy or r2)",
+    )
     add("--Cs", type=_grid, metavar="A,B,...", help="values of C to try (0.1,1,10,100)")
     add("--gammas", type=_grid, metavar="A,B,...", help="values of gamma to try (around scale)")
     add("--heat-map", metavar="PICTURE", help="draw the scores of the search")
     add("--seed", type=_whole(0), default=0, help="chooses the folds (%(default)s)")
 
     add = parser.add_argument_group("solver").add_argument
-    add("--tol", type=_positive, default=1e-3, help="the KKT violation to reach (%(default)s)")
+    add("--tol", type=_positive, help="the KKT violation to reach (0.001)")
     add("--time-limit", type=_positive, metavar="SECONDS", help="then save MODEL.unfinished")
     add("--max-iter", type=_whole(0), metavar="STEPS", help="the same, after so many steps")
     add("--resume", metavar="UNFINISHED", help="start from a model of the same data")
@@ -129,6 +184,16 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("--scores", action="store_true", help="CSV, with the decision function")
     add("--probabilities", "--probability", action="store_true", help="CSV, with probabilities")
     add("--csv", action="store_true", help="CSV with a header, safe to open in a spreadsheet")
+    add("--id", type=_column, metavar="COLUMN", help="CSV, starting with this column of DATA")
+    _reading(parser)
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("data", metavar="DATA", help="rows with their true labels")
+    add("--label", type=_column, metavar="COLUMN", help="the true labels (as in training)")
+    add("--outlier", metavar="LABEL", help="the label of true outliers (-1, or the rarer of two)")
     _reading(parser)
 
 
@@ -137,6 +202,18 @@ def _plot(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("data", metavar="DATA", nargs="?", help="points to show (the support vectors)")
     add("-o", "--output", required=True, metavar="PICTURE", help="such as a .png, .svg or .pdf")
+    add(
+        "--kind",
+        choices=["boundary", "predicted", "scores"],
+        help="(boundary, if there are two features)",
+    )
+    add(
+        "--features",
+        type=_columns,
+        action="extend",
+        metavar="A,B",
+        help="the two features of the plane",
+    )
     add("--fill", choices=["score", "probability", "class", "none"], help="(score, or class)")
     _reading(parser)
 
@@ -174,9 +251,19 @@ def _conflict(args: argparse.Namespace) -> str | None:
         return "--heat-map needs --tune, a task with a C and a kernel with a gamma"
     if args.gamma is not None or args.gammas or args.heat_map:
         args.kernel = kernel
-    if task == "one-class" and (args.tune or args.cv):
-        return "--task one-class has no labels to cross-validate with"
-    if task.endswith("svr") and args.label_type == "text":
+    if task in DETECTING and (args.tune or args.cv):
+        return f"--task {task} has no labels to cross-validate with"
+    if args.loss and args.loss not in _LOSSES[task]:
+        return f"--task {task} has the losses {' and '.join(_LOSSES[task])}"
+    if args.metric and not (args.tune or args.cv):
+        return "--metric needs --cv or --tune"
+    if args.metric and args.metric not in (
+        metrics := _QUANTITY_METRICS if task in REGRESSING else _CLASS_METRICS
+    ):
+        return f"--task {task} has the metrics {', '.join(metrics)}"
+    if task == "svdd" and kernel == "precomputed":
+        return "--task svdd needs features, not a precomputed kernel"
+    if task in REGRESSING and args.label_type == "text":
         return f"--task {task} needs labels that are numbers"
     if args.tune and args.resume:
         return "a search cannot be resumed: in place of --tune, give the C and gamma that it chose"
@@ -217,6 +304,16 @@ def _delimiter(text: str) -> str:
 
 def _kernel_name(text: str) -> str:
     return {"poly": "polynomial", "gaussian": "rbf"}.get(text.lower(), text.lower())
+
+
+def _dashed(text: str) -> str:
+    return text.lower().replace("_", "-")
+
+
+def _columns(text: str) -> list[str | int]:
+    return [
+        _column(unicodedata.normalize("NFC", name.strip())) for name in next(csv.reader([text]))
+    ]
 
 
 def _column(text: str) -> str | int:

@@ -4,14 +4,14 @@ import argparse
 
 import numpy as np
 
-from jaxsvm.cli.messages import say
+from jaxsvm.cli.messages import note, say
 from jaxsvm.files.cells import type_of_labels
 from jaxsvm.files.data import read_file
 from jaxsvm.files.dataset import Layout, ReadOptions
 from jaxsvm.files.model_file import load
 from jaxsvm.kernels import Precomputed
 from jaxsvm.labels import Labels
-from jaxsvm.model import Model
+from jaxsvm.model import REGRESSORS, Model
 from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import DENSE_ENTRIES, Matrix
 
@@ -29,19 +29,21 @@ def load_model(path: str) -> Model:
     )
 
 
-def read_rows(model: Model, args: argparse.Namespace) -> tuple[Matrix, np.ndarray | None]:
-    """The rows of `args.data` in the model's columns, and their labels if it has any."""
+def read_options(
+    model: Model, args: argparse.Namespace, truth: str | int | None = None
+) -> ReadOptions:
+    """How to line `args.data` up with the model."""
     layout = model.layout or Layout(  # it was fitted in Python
         model.n_features,
         model.feature_names,
         label_position=model.n_features,
         label_type=type_of_labels(None if model.classes is None else np.asarray(model.classes))
-        or "number",
+        or ("number" if model.task in REGRESSORS else None),
     )
     precomputed = isinstance(model.kernel, Precomputed)
     # Indices stay as they are, as in svm-predict: to a model without index 0 it is a new feature.
     by_index = args.zero_based is None and layout.index_base == 1
-    options = ReadOptions(
+    return ReadOptions(
         layout=layout,
         header=args.header,
         decimal=args.decimal,
@@ -49,9 +51,19 @@ def read_rows(model: Model, args: argparse.Namespace) -> tuple[Matrix, np.ndarra
         zero_based="auto" if by_index else args.zero_based,
         precomputed=precomputed,
         dense_entries=0 if isinstance(model.support_vectors, SparseRows) else DENSE_ENTRIES,
+        truth=truth,
+        note=note,
     )
+
+
+def read_rows(
+    model: Model, args: argparse.Namespace, truth: str | int | None = None
+) -> tuple[Matrix, np.ndarray | None]:
+    """The rows of `args.data` in the model's columns, and their labels if it has any."""
+    options = read_options(model, args, truth)
     (X, y, _), is_table = read_file(args.data, options)
-    if is_table and layout.index_base == 1 and args.zero_based is not False and not precomputed:
+    from_one = model.layout is not None and model.layout.index_base == 1
+    if is_table and from_one and args.zero_based is not False and not options.precomputed:
         _check_first_column(model, X, y is not None, args)
     return X, y
 

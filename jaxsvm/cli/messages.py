@@ -20,6 +20,10 @@ def say(message: str) -> None:
     print("jaxsvm:", " ".join(message.splitlines()), file=sys.stderr)
 
 
+def note(message: str) -> None:
+    say(f"note: {message}")
+
+
 def show(name: str, value: object) -> None:
     """One line of a report, on standard output."""
     print(f"{name + ':':<18}{value}", flush=True)

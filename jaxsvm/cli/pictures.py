@@ -1,5 +1,6 @@
 """Pictures written to files, with no window and no pyplot."""
 
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,11 @@ def new_axes(path: FilePath) -> "Axes":
     formats = figure.canvas.get_supported_filetypes()
     if _format(path) not in formats:
         raise ValueError(f"{path}: a picture's name must end in one of .{', .'.join(formats)}")
+    latex = require("matplotlib", "plot").rcParams["pgf.texsystem"]
+    if _format(path) == "pgf" and not shutil.which(latex):
+        raise ValueError(
+            f"{path}: a .pgf picture needs LaTeX's {latex}; install it, or write a .pdf"
+        )
     return figure.subplots()
 
 

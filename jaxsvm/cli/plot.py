@@ -5,7 +5,8 @@ import argparse
 from jaxsvm.cli.inputs import load_model, read_rows
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.pictures import new_axes, write_picture
-from jaxsvm.plots import plot_model
+from jaxsvm.model import REGRESSORS
+from jaxsvm.plots import plot_model, plot_predictions, plot_scores
 
 
 def run(args: argparse.Namespace) -> None:
@@ -13,4 +14,16 @@ def run(args: argparse.Namespace) -> None:
     check_output(args.output, args.model, args.data)
     ax, model = new_axes(args.output), load_model(args.model)
     X, y = read_rows(model, args) if args.data else (None, None)
-    write_picture(plot_model(model, X, y, ax=ax, fill=args.fill), args.output)
+    has_plane = args.features or args.fill or model.n_features == 2
+    kind = args.kind or (
+        "boundary" if has_plane else "predicted" if model.task in REGRESSORS else "scores"
+    )
+    if kind == "boundary":
+        plot_model(model, X, y, ax=ax, fill=args.fill, features=args.features)
+    elif X is None:
+        raise ValueError(
+            f"the model has {model.n_features:,} features; choose two with --features, or give DATA"
+        )
+    else:
+        (plot_predictions if kind == "predicted" else plot_scores)(model, X, y, ax=ax)
+    write_picture(ax, args.output)

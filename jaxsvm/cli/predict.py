@@ -7,11 +7,13 @@ import sys
 
 import numpy as np
 
-from jaxsvm.cli.inputs import load_model, read_rows
+from jaxsvm.cli.inputs import load_model, read_options, read_rows
 from jaxsvm.cli.messages import say
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.summary import describe_score
 from jaxsvm.files.atomic import replacing
+from jaxsvm.files.cells import looks_numeric
+from jaxsvm.files.data import read_ids
 from jaxsvm.files.unseen import absorb_unseen
 from jaxsvm.model import CLASSIFIERS, Model
 from jaxsvm.model.scoring import decision_function, predict, predict_proba
@@ -30,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
             f"{args.model} has no probabilities; train a classifier with --probability"
         )
     X, y = read_rows(model, args)
+    ids = None if args.id is None else read_ids(args.data, read_options(model, args), args.id)
     if X.shape[1] > model.n_features:
         say(
             f"note: {args.data} has {X.shape[1]:,} features and the model {model.n_features:,}; "
@@ -38,8 +41,9 @@ def run(args: argparse.Namespace) -> None:
     model, X = absorb_unseen(model, X)
     predictions = np.asarray(predict(model, X))
 
-    if args.scores or args.probabilities or args.csv or str(args.output).lower().endswith(".csv"):
-        text = _table(model, X, predictions, args)
+    is_csv = args.csv or str(args.output).lower().endswith(".csv")
+    if args.scores or args.probabilities or ids or is_csv:
+        text = _table(model, X, predictions, ids, args)
     else:
         text = "".join(f"{value}\n" for value in predictions.tolist())
     if args.output:
@@ -52,8 +56,17 @@ def run(args: argparse.Namespace) -> None:
         _report_score(model, predictions, y)
 
 
-def _table(model: Model, X: Matrix, predictions: np.ndarray, args: argparse.Namespace) -> str:
+def _table(
+    model: Model,
+    X: Matrix,
+    predictions: np.ndarray,
+    ids: tuple[str, list[str]] | None,
+    args: argparse.Namespace,
+) -> str:
     names, columns = ["prediction"], [list(map(_as_text, predictions.tolist()))]
+    if ids:
+        names.insert(0, str(_as_text(ids[0])))
+        columns.insert(0, [cell if looks_numeric(cell) else _as_text(cell) for cell in ids[1]])
     if args.scores:
         names += [f"score {label}" for label in model.classes] if model.multiclass else ["score"]
         columns += np.atleast_2d(decision_function(model, X).T).tolist()

@@ -1,11 +1,16 @@
 """`--scale`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from jaxsvm.files.dataset import Source
 from jaxsvm.validation import Matrix, is_scipy
 
 
-def scale_rows(X: Matrix, is_table: bool = True) -> tuple[Matrix, np.ndarray | None, np.ndarray]:
+def scale_rows(
+    X: Matrix, is_table: bool = True, sources: Sequence[Source] = ()
+) -> tuple[Matrix, np.ndarray | None, np.ndarray]:
     """(X - shift) / scale, the shift and the scale.
 
     A table's columns get mean 0 and variance 1. LIBSVM data keeps its zeros, and gets magnitudes up
@@ -14,6 +19,10 @@ def scale_rows(X: Matrix, is_table: bool = True) -> tuple[Matrix, np.ndarray | N
     if is_table:
         # Rounding can give a constant column a variance.
         shift, scale = X.mean(0), np.where(np.ptp(X, axis=0) > 0, X.std(0), 1)
+        used = [source for source in sources if source.kind != "unused"]
+        if used:  # a rare category has little variance too, so its 0 and 1 stay
+            is_category = np.hstack([[True] * len(source.categories) or False for source in used])
+            shift[is_category], scale[is_category] = 0, 1
         return (X - shift) / scale, shift, scale
     columns, sizes = _magnitudes(X)
     scale = np.ones(X.shape[1])

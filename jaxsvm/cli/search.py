@@ -1,22 +1,25 @@
 """`--cv` and `--tune`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxsvm.cli import metrics
 from jaxsvm.cli.arguments import KERNELS
 from jaxsvm.cli.messages import say, show
 from jaxsvm.cli.pictures import new_axes, write_picture
 from jaxsvm.fit.training import prepare
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.model import REGRESSORS
-from jaxsvm.selection import GridScores, grid_search
+from jaxsvm.selection import DEFAULT_CS, GridScores, grid_search
 from jaxsvm.validation import Matrix
 
 _FOLDS = 5  # as in scikit-learn
-_GAMMA_FACTORS = 4.0 ** np.arange(-2, 3)  # of "scale", in the steps of LIBSVM's grid.py
+_C_STEP, _GAMMA_STEP = 10.0, 4.0  # the second is that of LIBSVM's grid.py
+_EXTENSIONS = 6  # of a default grid, each by one value of C or of gamma
+_LEAST_GAIN = 1e-3  # relative, for which a search goes on: large values of C are slow
 
 
 def search(
@@ -25,35 +28,82 @@ def search(
     kernel: Kernel,
     X: Matrix,
     y: np.ndarray | None,
+    cost_unit: float,
+    time_left: Callable[[], float | None],
     **settings: Any,
 ) -> GridScores:
-    """Cross-validate the settings. With `--tune`, C and gamma vary unless they were given."""
-    ax = new_axes(args.heat_map) if args.heat_map else None
-    Cs = args.Cs if args.tune and args.C is None else [args.C or 1.0]
-    gammas = args.gammas
-    if args.tune and KERNELS[args.kernel] and args.gamma is None and not gammas:
-        usual = vars(prepare(task, RBF("scale"), X, y, None).kernel)["gamma"]
-        gammas = [float(f"{usual * factor:.2g}") for factor in _GAMMA_FACTORS]
-    kernels = [kernel.replace(gamma=gamma) for gamma in gammas] if gammas else [kernel]
-    shared = {name: value for name, value in settings.items() if name not in ("C", "probability")}
-    folds = args.cv or _FOLDS
-    grid = grid_search(kernels, X, y, Cs, folds, task=task, **shared | {"seed": args.seed})
+    """Cross-validate the settings. With `--tune`, C and gamma vary unless they were given.
 
-    measure = "R²" if task in REGRESSORS else "accuracy"
-    best = grid.scores[kernels.index(grid.best_kernel), grid.Cs.index(grid.best_C)]
+    The default values of C are multiples of `cost_unit`. With `--scale`, those of `--Cs` are too.
+    """
+    ax, shown_unit = (
+        new_axes(args.heat_map) if args.heat_map else None,
+        cost_unit if args.scale else 1.0,
+    )
+    free_C = args.tune and args.C is None and not args.Cs and task != "nu_svc"
+    free_gamma = args.tune and KERNELS[args.kernel] and args.gamma is None and not args.gammas
+    Cs = [C * cost_unit for C in DEFAULT_CS] if free_C else [settings.get("C", 1.0)]
+    Cs = [C * shown_unit for C in args.Cs] if args.Cs else Cs
+    gammas = args.gammas or [None]
+    if free_gamma:
+        usual = vars(prepare(task, RBF("scale"), X, y, None).kernel)["gamma"]
+        gammas = [_rounded(usual * _GAMMA_STEP**power) for power in range(-2, 3)]
+    shared = {name: value for name, value in settings.items() if name not in ("C", "probability")}
+    shared |= {"seed": args.seed, "score": args.metric and metrics.scorer(args.metric)}
+    folds = args.cv or _FOLDS
+
+    def kernels(gammas: Sequence[float | None]) -> tuple[Kernel, ...]:
+        return tuple(kernel if gamma is None else kernel.replace(gamma=gamma) for gamma in gammas)
+
+    def scores_of(gammas: Sequence[float | None], Cs: list[float]) -> np.ndarray:
+        return grid_search(
+            kernels(gammas), X, y, Cs, folds, task=task, time_limit=time_left(), **shared
+        ).scores
+
+    scores = scores_of(gammas, Cs)
+    for _ in range(_EXTENSIONS):
+        mean = scores.mean(2)
+        if time_left() == 0 or np.isnan(mean).all():
+            break
+        if free_gamma and (side := _rising_edge(np.fmax.reduce(mean, 1))):
+            gammas = sorted([*gammas, new := _rounded(gammas[-(side > 0)] * _GAMMA_STEP**side)])
+            scores = np.concatenate([scores, scores_of([new], Cs)][::side], 0)
+        elif free_C and (side := _rising_edge(np.fmax.reduce(mean, 0))):
+            Cs = sorted([*Cs, new := Cs[-(side > 0)] * _C_STEP**side])
+            scores = np.concatenate([scores, scores_of(gammas, [new])][::side], 1)
+        else:
+            break
+    grid = GridScores(kernels(gammas), tuple(Cs), scores)
+
+    measure = args.metric or (
+        "pinball" if task == "quantile" else "r2" if task in REGRESSORS else "accuracy"
+    )
+    sign, measure = -1 if measure in metrics.ERRORS else 1, measure.replace("r2", "R²")
+    best = sign * grid.scores[grid.kernels.index(grid.best_kernel), grid.Cs.index(grid.best_C)]
     tried = f", the best of {grid.mean.size} settings" * (grid.mean.size > 1)
     show(
         "cross-validation", f"{measure} {best.mean():.4f} ± {best.std():.4f}, {folds} folds{tried}"
     )
-    _note_edge("C", grid.best_C, grid.Cs)
-    _note_edge("gamma", getattr(grid.best_kernel, "gamma", None), gammas or ())
+    for name, axis in ("gamma", 1), ("C", 0):
+        if _rising_edge(np.fmax.reduce(grid.mean, axis)):
+            say(f"note: the best {name} is at the edge of those tried; --{name}s can go further")
     if ax is not None:
         from jaxsvm.plots import plot_search  # needs matplotlib
 
-        write_picture(plot_search(grid, ax=ax, name=f"cross-validated {measure}"), args.heat_map)
+        shown = GridScores(grid.kernels, tuple(C / shown_unit for C in Cs), scores)
+        name = f"cross-validated {'negative ' * (sign < 0)}{measure}"
+        write_picture(plot_search(shown, ax=ax, name=name), args.heat_map)
     return grid
 
 
-def _note_edge(name: str, best: float | None, tried: Sequence[float]) -> None:
-    if len(tried) > 2 and best in (tried[0], tried[-1]):
-        say(f"note: the best {name} is at the edge of those tried; --{name}s can go further")
+def _rounded(gamma: float) -> float:
+    return float(f"{gamma:.2g}")
+
+
+def _rising_edge(scores: np.ndarray) -> int:
+    """1 if the last score clearly beats the others, -1 if the first does, and otherwise 0."""
+    for side in (1, -1) if len(scores) > 2 else ():
+        *rest, edge = scores[::side]
+        if edge > np.fmax.reduce(rest) + _LEAST_GAIN * abs(edge):
+            return side
+    return 0

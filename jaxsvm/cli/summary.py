@@ -7,11 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsvm.backend.types import Array
+from jaxsvm.files.dataset import Layout
 from jaxsvm.kernels import Kernel
-from jaxsvm.model import REGRESSORS, Model
+from jaxsvm.model import DETECTORS, REGRESSORS, Model
 from jaxsvm.validation import Matrix
 
-_MOST_TERMS, _MOST_EQUATIONS = 200, 50  # more is past reading, and is in the model file
+_MOST_TERMS, _MOST_EQUATIONS, _MOST_NAMES = (
+    200,
+    50,
+    30,
+)  # more is past reading, and is in the model file
 
 
 def describe_score(task: str, predictions: Array, y: np.ndarray | None) -> str:
@@ -21,11 +26,22 @@ def describe_score(task: str, predictions: Array, y: np.ndarray | None) -> str:
         error, spread = np.mean((predictions - y) ** 2), np.var(y)
         explained = f"R² {1 - error / spread:.4f}, " if spread else ""
         return f"{explained}root mean squared error {np.sqrt(error):.6g}"
-    if y is None or (task == "one_class" and not np.isin(y, [-1, 1]).all()):
+    if y is None or (task in DETECTORS and not np.isin(y, [-1, 1]).all()):
         outside = int((predictions < 0).sum())
         return f"outliers {outside / rows:.4f} ({outside}/{rows})"
     right = int((predictions == y).sum())
     return f"accuracy {right / rows:.4f} ({right}/{rows})"
+
+
+def describe_features(layout: Layout | None, names: tuple[str, ...] | None) -> str:
+    """The columns that a model uses, if they have names or were chosen."""
+    if layout and layout.sources:
+        used = (source for source in layout.sources if source.kind != "unused")
+        names = tuple(
+            s.name + f" ({len(s.categories)} categories)" * bool(s.categories) for s in used
+        )
+    rest = len(names or ()) - _MOST_NAMES
+    return ", ".join((names or ())[:_MOST_NAMES]) + f", and {rest:,} more" * (rest > 0)
 
 
 def describe_kernel(kernel: Kernel) -> str:

@@ -10,12 +10,12 @@ import numpy as np
 
 import jaxsvm
 from jaxsvm import kernels
-from jaxsvm.cli.arguments import KERNELS, TASKS
-from jaxsvm.cli.messages import Exit, say, show
+from jaxsvm.cli.arguments import DETECTING, KERNELS, REGRESSING, TASKS
+from jaxsvm.cli.messages import Exit, note, say, show
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.precomputed import looks_precomputed, renumber, without_serials
 from jaxsvm.cli.scaling import range_ratio, scale_rows
-from jaxsvm.cli.summary import describe_kernel, describe_score, equations
+from jaxsvm.cli.summary import describe_features, describe_kernel, describe_score, equations
 from jaxsvm.files.cells import has_trailing_zero, looks_numeric, parse_labels, type_of_labels
 from jaxsvm.files.data import read_file
 from jaxsvm.files.dataset import Dataset, ReadOptions
@@ -27,6 +27,8 @@ from jaxsvm.validation import DENSE_ENTRIES, Matrix
 _WIDELY_DIFFERENT = 50  # a feature so much narrower adds under 0.1% to a squared distance
 _MANY_CLASSES = 50  # more distinct whole numbers than this are more likely a quantity
 _LISTED_CLASSES = 10  # about a line's worth
+_DEFAULTS = {"C": 1.0, "epsilon": 0.1, "tol": 1e-3}
+_PARAMETERS = ("C", "nu", "epsilon", "quantile")
 _CLASSIFYING = (None, "svc", "nu-svc")
 
 
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> Exit:
         data, columns = without_serials(data, args.data)
         X = data.X[:, columns]
     elif args.scale:
-        X, shift, scale = scale_rows(data.X, is_table)
+        X, shift, scale = scale_rows(data.X, is_table, data.layout.sources or ())
     elif (ratio := range_ratio(X, is_table)) > _WIDELY_DIFFERENT:
         say(f"note: the features' ranges differ by a factor of {ratio:,.0f}; consider --scale")
     _show_data(data, args)
@@ -53,7 +55,10 @@ def run(args: argparse.Namespace) -> Exit:
     task = (args.task or "svc").replace("-", "_")
     kind = getattr(kernels, "RBF" if args.kernel == "rbf" else args.kernel.title())
     kernel = kind(**_given(args, KERNELS[args.kernel]))
-    settings = _settings(args, data)
+    settings, units = _settings(args, data), _units(args, data.y)
+    for name, unit in units.items():  # as if the target were divided by its deviation
+        if args.scale or name not in settings:
+            settings[name] = unit * settings.get(name, _DEFAULTS[name])
     start = _earlier_model(args.resume, task, data) if args.resume else None
 
     def time_left() -> float | None:
@@ -63,7 +68,7 @@ def run(args: argparse.Namespace) -> Exit:
     if args.tune or args.cv:
         from jaxsvm.cli.search import search  # a plain fit is spared its imports
 
-        grid = search(args, task, kernel, X, data.y, time_limit=time_left(), **settings)
+        grid = search(args, task, kernel, X, data.y, units.get("C", 1.0), time_left, **settings)
         kernel, search_was_cut = grid.best_kernel, time_left() == 0
         settings |= {"C": grid.best_C} if task != "nu_svc" else {}
     model, ending = _fit(
@@ -79,7 +84,8 @@ def run(args: argparse.Namespace) -> Exit:
     path = f"{args.output}.unfinished" if ending else args.output
     jaxsvm.save(model, path)
 
-    _report(model, data, settings, ending)
+    shown = {name: settings[name] / unit for name, unit in units.items() if args.scale}
+    _report(model, data, settings | shown, ending, units.get("tol", 1.0))
     show("time", f"{time.monotonic() - began:.2f} s")
     show("saved", path)
     if not ending:
@@ -91,14 +97,19 @@ def run(args: argparse.Namespace) -> Exit:
 def _read(args: argparse.Namespace) -> tuple[Dataset, bool]:
     options = ReadOptions(
         label=args.label,
-        labelled=args.task != "one-class" or args.label is not None,
-        label_type="number" if args.task in ("svr", "nu-svr") else args.label_type,
+        labelled=args.task not in DETECTING or args.label is not None,
+        label_type="number" if args.task in REGRESSING else args.label_type,
         header=args.header,
         decimal=args.decimal,
         delimiter=args.delimiter,
         zero_based=args.zero_based,
         classes=args.task in _CLASSIFYING,
         dense_entries=DENSE_ENTRIES,
+        encodes=args.kernel != "precomputed",
+        use=tuple(args.use or ()),
+        drop=tuple(args.drop or ()),
+        missing=args.missing,
+        note=note,
     )
     return read_file(args.data, options)
 
@@ -113,6 +124,8 @@ def _show_data(data: Dataset, args: argparse.Namespace) -> None:
         name = f" ({layout.label_name!r})" if layout.label_name else ""
         label = f"column {(layout.label_position or 0) + 1}{name}"
     show("data", f"{X.shape[0]:,} rows, {X.shape[1]:,} feature{'s' * (X.shape[1] > 1)}")
+    if names := describe_features(layout, layout.feature_names):
+        show("features", names)
     show("label", label)
     if y is not None and args.task in _CLASSIFYING:
         _show_classes(y, certain=args.task is not None or args.label_type == "text")
@@ -145,11 +158,21 @@ def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
 def _settings(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
     settings = _given(args, (*TASKS[args.task or "svc"], "tol", "max_iter", "progress"))
     settings["memory_budget"] = args.memory * 2**20
+    if args.loss:
+        settings["loss"] = args.loss.replace("-", "_")
     if args.class_weight:
         settings["class_weight"] = _class_weight(args.class_weight, data)
     if args.probability:
         settings["seed"] = args.seed
     return settings
+
+
+def _units(args: argparse.Namespace, y: np.ndarray | None) -> dict[str, float]:
+    """For a regression, the target's deviation, for each setting that has the target's unit."""
+    if args.task not in REGRESSING or y is None:
+        return {}
+    names = {"tol", *TASKS[args.task]} - ({"C"} if "squared" in (args.loss or "") else set())
+    return {name: float(np.ptp(y) and np.std(y)) or 1.0 for name in _DEFAULTS if name in names}
 
 
 def _class_weight(items: list[str], data: Dataset) -> dict[str | float, float] | str:
@@ -179,7 +202,11 @@ def _fit(
     task: str, kernel: kernels.Kernel, X: Matrix, y: np.ndarray | None, **settings: Any
 ) -> tuple[Model, Status]:
     """The model, finished or not, and why the fit ended."""
-    parameters = {name: settings.pop(name) for name in ("C", "nu", "epsilon") if name in settings}
+    parameters = {
+        name: settings.pop(name)
+        for name in (*_PARAMETERS, "loss", "fit_intercept")
+        if name in settings
+    }
     try:
         model, shortfalls = train(
             FORMULATIONS[task].replace(**parameters), kernel, X, y, **settings
@@ -190,14 +217,14 @@ def _fit(
     return model, shortfalls[0].status if shortfalls else Status.CONVERGED
 
 
-def _report(model: Model, data: Dataset, settings: dict[str, Any], ending: Status) -> None:
-    chosen = (
-        f", {name}={settings[name]:.6g}" for name in ("C", "nu", "epsilon") if name in settings
-    )
+def _report(
+    model: Model, data: Dataset, settings: dict[str, Any], ending: Status, unit: float
+) -> None:
+    chosen = (f", {name}={settings[name]:.6g}" for name in _PARAMETERS if name in settings)
     show(
         "model", f"{model.task.replace('_', '-')}, {describe_kernel(model.kernel)}{''.join(chosen)}"
     )
-    violation = np.max(model.info.kkt_violation)
+    violation = np.max(model.info.kkt_violation) / unit
     detail = f", KKT violation {violation:.2g}" if np.isfinite(violation) else ""
     state = ending.name.lower().replace("_", " ")
     state = f"not converged ({state})" if ending else state
@@ -206,7 +233,7 @@ def _report(model: Model, data: Dataset, settings: dict[str, Any], ending: Statu
     if ending in (Status.INTERRUPTED, Status.TIME_LIMIT):
         return  # scoring takes time that the user has refused
     show("training score", describe_score(model.task, jaxsvm.predict(model, data.X), data.y))
-    if isinstance(model.kernel, kernels.Linear):
+    if isinstance(model.kernel, kernels.Linear) and model.task != "svdd":
         for equation in equations(model, data.X):
             show("hyperplane", equation)
 

@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from jaxsvm.files.atomic import FilePath, replacing
 
-FORMAT, VERSION = "jaxsvm model", 1
+FORMAT, VERSION = "jaxsvm model", 2
 _DOCUMENT = "model.json"
 _FOREIGN = "this is not a jaxsvm model file"
 

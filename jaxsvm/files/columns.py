@@ -21,11 +21,17 @@ class Columns:
 def find_columns(names: list[str] | None, count: int, options: ReadOptions) -> Columns:
     """The features and the label among `count` columns, whose header has these names."""
     layout = options.layout
+    truth = None if options.truth is None else position_of(options.truth, names, count)
     if names and layout and layout.feature_names:
-        return _match_by_name(names, layout.feature_names, layout.label_name)
+        label_name = layout.label_name if truth is None else names[truth]
+        return _match_by_name(names, layout.feature_names, label_name)
     if names:  # by position only the first name matters: pandas and R leave the index unnamed
-        _check_names(names, wanted=names[:1] if layout else names)
-    label = _label_position(names, count, options)
+        _check_names(
+            names, wanted=names[:1] if layout else names[options.encodes and not names[0] :]
+        )
+    label = _label_position(names, count, options) if truth is None else truth
+    if layout and truth is not None and count != layout.width + 1:
+        raise DataError(f"found {count} columns, but the model has {layout.width} features")
     features = [column for column in range(count) if column != label]
     if not features:
         raise DataError(
@@ -45,14 +51,20 @@ def _label_position(names: list[str] | None, count: int, options: ReadOptions) -
         raise DataError(f"found {count} columns, but the model has {layout.width} features")
     if not options.labelled:
         return None
-    if isinstance(label, str):
-        if not names or label not in names:
-            found = f"the columns are {listing(names)}" if names else "there is no header"
-            raise DataError(f"no column is named {label!r}; {found}")
-        return names.index(label)
-    if label is not None and not -count <= label < count:
-        raise DataError(f"the label column is out of range: there are {count} columns")
-    return count - 1 if label is None else label % count
+    return count - 1 if label is None else position_of(label, names, count)
+
+
+def position_of(column: str | int, names: list[str] | None, count: int) -> int:
+    """The place of a column, from its index or its name. Letter case counts only if it must."""
+    if not isinstance(column, str):
+        if not -count <= column < count:
+            raise DataError(f"the column is out of range: there are {count} columns")
+        return column % count
+    alike = [name for name in names or () if name.casefold() == column.casefold()]
+    if not names or (column not in names and len(alike) != 1):
+        found = f"the columns are {listing(names)}" if names else "there is no header"
+        raise DataError(f"no column is named {column!r}; {found}")
+    return names.index(column if column in names else alike[0])
 
 
 def _match_by_name(names: list[str], features: tuple[str, ...], label: str | None) -> Columns:
@@ -71,8 +83,9 @@ def _match_by_name(names: list[str], features: tuple[str, ...], label: str | Non
 
 def _check_names(names: list[str], wanted: list[str]) -> None:
     if "" in wanted:
+        place = len(names) - 1 - names[::-1].index("") if len(wanted) > 1 else 0
         raise DataError(
-            f"column {names.index('') + 1} has no name in the header; "
+            f"column {place + 1} has no name in the header; "
             "name it, or remove it if it is empty or only numbers the rows"
         )
     counts = Counter(names)
@@ -82,6 +95,8 @@ def _check_names(names: list[str], wanted: list[str]) -> None:
 
 def guess_label_position(count: int, options: ReadOptions) -> int | None:
     try:
+        if options.truth is not None:
+            return position_of(options.truth, None, count)
         return _label_position(None, count, options)
     except DataError:
         return None  # names may yet line the columns up; if not, the error comes again

@@ -8,7 +8,7 @@ import zlib
 
 from jaxsvm.files.dataset import DataError, Dataset, LabelType, Layout, ReadOptions, ZeroBased
 from jaxsvm.files.sparse_data import is_libsvm, read_libsvm
-from jaxsvm.files.table import read_table
+from jaxsvm.files.table import read_column, read_table
 
 __all__ = ["DataError", "Dataset", "Layout", "read_data"]
 
@@ -74,9 +74,22 @@ def read_file(path: str | os.PathLike[str], options: ReadOptions) -> tuple[Datas
     try:
         lines = _read_lines(os.fspath(path))
         is_table = options.delimiter is not None or not is_libsvm(lines)
+        if not is_table and (options.use or options.drop or options.missing):
+            raise DataError("--use, --drop and --missing are for tables, and this is LIBSVM data")
         return (read_table if is_table else read_libsvm)(lines, options), is_table
     except DataError as error:
         raise DataError(f"{os.fspath(path)}: {error}") from None
+
+
+def read_ids(path: str, options: ReadOptions, column: str | int) -> tuple[str, list[str]]:
+    """The name and the cells of one column of a table."""
+    lines = _read_lines(path)
+    try:
+        if options.delimiter is None and is_libsvm(lines):
+            raise DataError("--id is for tables, and this is LIBSVM data")
+        return read_column(lines, options, column)
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
 
 
 def _read_lines(path: str) -> list[str]:

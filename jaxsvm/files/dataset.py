@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -18,6 +20,15 @@ class DataError(ValueError):
     """A data file cannot be read as it stands. The message is one line that names the cause."""
 
 
+class Source(NamedTuple):
+    """A column of a training table, other than the label. Each category is a feature."""
+
+    name: str
+    kind: Literal["number", "text", "unused"]
+    categories: tuple[str, ...] = ()
+    fill: float | str | None = None  # what stands in for a missing value
+
+
 @dataclass(frozen=True)
 class Layout:
     """The columns of a training file, which later files are lined up with.
@@ -31,10 +42,24 @@ class Layout:
     label_position: int | None = None  # among a table's columns, from 0; None if unlabelled
     label_type: LabelType | None = None
     index_base: int | None = None  # the index of a LIBSVM file's first feature
+    sources: tuple[Source, ...] | None = None  # None if each column is one feature, with no gaps
 
     def __post_init__(self) -> None:
         if self.feature_names is not None:
             object.__setattr__(self, "feature_names", tuple(self.feature_names))
+        if self.sources is not None:
+            sources = (Source(a, b, tuple(c), d) for a, b, c, d in self.sources)
+            object.__setattr__(self, "sources", tuple(sources))
+
+    @property
+    def fills(self) -> np.ndarray | None:
+        """What each feature is where its column has a gap, if gaps are allowed."""
+        used = [source for source in self.sources or () if source.kind != "unused"]
+        if not used or any(source.fill is None for source in used):
+            return None
+        return np.hstack([[c == s.fill for c in s.categories] or s.fill for s in used]).astype(
+            float
+        )  # type: ignore[misc]
 
 
 class Dataset(NamedTuple):
@@ -50,6 +75,8 @@ class ReadOptions:
     """The arguments of `read_data`, which describes them.
 
     LIBSVM data of at most `dense_entries` rows × features becomes a NumPy array, without SciPy.
+    With `encodes`, a training table may have text columns and row numbers, and the four options
+    after it are those of the command line. `truth` is the label column of a file to predict.
     """
 
     label: str | int | None = None
@@ -63,6 +90,12 @@ class ReadOptions:
     precomputed: bool = False
     classes: bool = False
     dense_entries: int = 0
+    truth: str | int | None = None
+    encodes: bool = False
+    use: tuple[str | int, ...] = ()
+    drop: tuple[str | int, ...] = ()
+    missing: Literal["drop", "fill"] | None = None
+    note: Callable[[str], None] = warnings.warn
 
     def __post_init__(self) -> None:
         if self.label is not None and (self.layout or not self.labelled):

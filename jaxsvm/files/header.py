@@ -45,7 +45,8 @@ def _first_row_is_header(records: Records, label: int | None, options: ReadOptio
         in_order = tuple(c for c in cells if c != layout.label_name) == layout.feature_names
         # Names such as 0 and 1 can also turn up in a row of data.
         return in_order or not all(map(looks_numeric, layout.feature_names)) or None
-    if options.label in cells:
+    named = (options.label, options.truth, *options.use, *options.drop)
+    if any(name in cells for name in named):
         return True
 
     features = {column: cell for column, cell in enumerate(cells) if column != label}

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.files.atomic import FilePath, replacing
 from jaxsvm.files.dataset import Layout, ReadOptions, ZeroBased
-from jaxsvm.files.model_checks import check_consistent, check_savable
+from jaxsvm.files.model_checks import check_consistent, savable
 from jaxsvm.files.sparse_data import MAX_FEATURE_INDEX, read_libsvm
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.labels import MAX_CLASSES, Labels
@@ -41,7 +41,13 @@ _KERNEL_TYPES = {kind: name for name, (kind, _) in _KERNELS.items()}
 Header = dict[str, list[str]]  # the words after each key
 
 
-def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = None) -> None:
+def export_libsvm(
+    model: Model,
+    path: FilePath,
+    *,
+    zero_based: bool | None = None,
+    range_file: FilePath | None = None,
+) -> None:
     """Write a model that `svm-predict` reads, or say what in it that format cannot hold.
 
     Args:
@@ -49,16 +55,21 @@ def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = Non
         path: The file, which is replaced whole or not at all.
         zero_based: Whether the first feature gets the index 0 or 1. By default it gets the one
             that it had in a LIBSVM training file, and otherwise 1.
+        range_file: Where to write the model's scaling. Data must then pass through
+            `svm-scale -r range_file` before `svm-predict`.
     """
     from jaxsvm.files.libsvm_rounding import accurate_form  # SciPy is slow to import
 
-    check_savable(model)
-    model = in_numpy(model)
+    model, ranges = in_numpy(savable(model)), None
+    if range_file is not None:
+        ranges, model = _ranges(model), model.replace(shift=None, scale=None)
     if obstacles := _obstacles(model):
         raise ModelFileError(f"LIBSVM's format cannot hold {', or '.join(obstacles)}")
     model = accurate_form(model)
     if zero_based is None:
         zero_based = bool(model.layout) and model.layout.index_base == 0
+    if ranges and zero_based:
+        raise ModelFileError("svm-scale counts features from 1; export with zero_based=False")
     coef = model.dual_coef if model.multiclass else model.dual_coef[:, None]
     order = np.flatnonzero(coef.any(1))  # a fit under a transform keeps every row
     kernel_type = _KERNEL_TYPES[type(model.kernel)]
@@ -81,6 +92,17 @@ def export_libsvm(model: Model, path: FilePath, *, zero_based: bool | None = Non
         file.write(b"SV\n")
         for row, vector in zip(coef[order], _vector_texts(model, order, zero_based), strict=True):
             file.write(f"{_words(row)} {vector}\n".encode())
+        if range_file is not None and ranges:
+            with replacing(range_file) as second:
+                second.write(ranges.encode())
+
+
+def _ranges(model: Model) -> str:
+    """svm-scale maps each feature's two numbers to 0 and 1, and does not clip."""
+    least = np.zeros(model.n_features) + (0 if model.shift is None else model.shift)
+    most = least + (1 if model.scale is None else model.scale)
+    lines = map("{} {!r} {!r}\n".format, itertools.count(1), least.tolist(), most.tolist())
+    return "x\n0 1\n" + "".join(lines)
 
 
 def import_libsvm(
@@ -118,7 +140,8 @@ def _obstacles(model: Model) -> list[str]:
         f"a {type(kernel).__name__} kernel": type(kernel) not in _KERNEL_TYPES,
         "the task svdd": model.task == "svdd",
         "a gamma for each feature": np.ndim(getattr(kernel, "gamma", 0)) > 0,
-        "feature scaling": model.shift is not None or model.scale is not None,
+        "feature scaling, unless it goes to a range_file": model.shift is not None
+        or model.scale is not None,
         "one-vs-rest classes": model.multiclass == "ovr",
         "labels other than 32-bit whole numbers": not all(whole),
         "the NaN coefficients of a failed fit": np.isnan(model.intercept).any(),

@@ -8,6 +8,7 @@ from jaxsvm.backend import export
 from jaxsvm.backend.engine import is_traced
 from jaxsvm.files.archive import ModelFileError
 from jaxsvm.files.dataset import Layout
+from jaxsvm.files.encoding import feature_names
 from jaxsvm.kernels import Precomputed
 from jaxsvm.kernels.checks import check_parameters
 from jaxsvm.kernels.unwrapping import has_wrapper
@@ -20,10 +21,18 @@ from jaxsvm.validation import Checks
 export.record(Layout)  # a model from a file has one
 
 
-def check_savable(model: Model) -> None:
-    """Refuse what could be written but not read back."""
+def savable(given: object) -> Model:
+    """A model, or an estimator's. Refuse what could be written but not read back."""
+    if getattr(given, "_matrix_function", None):
+        raise TypeError(
+            "This estimator's kernel is code. Pass its .model_, which scores Gram matrices."
+        )
+    model = getattr(given, "model_", given)
     if not isinstance(model, Model):
-        raise TypeError(f"model must be a jaxsvm.Model, but is a {type(model).__name__}.")
+        raise TypeError(
+            f"model must be a jaxsvm.Model, but is a {type(model).__name__}. Pass the .model_ of a "
+            "fitted jaxsvm estimator, or Model.from_sklearn of one of scikit-learn's."
+        )
     if is_traced(model):
         raise ModelFileError("a model cannot be saved inside a JAX transform; return it first")
     if np.ndim(model.dual_coef) > (2 if model.multiclass else 1):
@@ -31,6 +40,7 @@ def check_savable(model: Model) -> None:
             "this is a batch of models from vmap; save each jax.tree.map(lambda a: a[i], models)"
         )
     check_consistent(model)
+    return model
 
 
 def check_consistent(model: Model) -> None:
@@ -78,9 +88,12 @@ def check_consistent(model: Model) -> None:
     for names in (model.feature_names, model.layout and model.layout.feature_names):
         _require(names is None or [isinstance(n, str) for n in names].count(True) == width, "names")
     if layout := model.layout:
+        _require(layout.sources is None or len(feature_names(layout.sources)) == width, "columns")
         places = layout.label_position, layout.index_base
         _require(
-            layout.width == width and all(_are_indices(p, width + 1) for p in places), "layout"
+            layout.width == width
+            and all(_are_indices(p, max(width, len(layout.sources or ())) + 1) for p in places),
+            "layout",
         )
 
 

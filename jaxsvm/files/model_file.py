@@ -12,7 +12,7 @@ from jaxsvm.files.archive import Arrays, Json, ModelFileError, read_archive, wri
 from jaxsvm.files.atomic import FilePath
 from jaxsvm.files.dataset import Layout
 from jaxsvm.files.kernel_codec import decode_kernel, encode_kernel, own_parts
-from jaxsvm.files.model_checks import check_consistent, check_savable
+from jaxsvm.files.model_checks import check_consistent, savable
 from jaxsvm.kernels import Custom, Kernel
 from jaxsvm.kernels.gram_matrix import gram
 from jaxsvm.labels import Labels
@@ -40,10 +40,11 @@ def save(model: Model, path: FilePath) -> None:
     """Write a model to a file, or raise `ModelFileError` if no file can hold it.
 
     Args:
-        model: One concrete model. Of a kernel of your own, only the parameters are stored.
+        model: One concrete model, or a fitted estimator of this package. Of a kernel of your own,
+            only the parameters are stored.
         path: The file, which is replaced whole or not at all.
     """
-    check_savable(model)
+    model = savable(model)
     model = model if model.support_remainders is None else in_numpy(model)
     arrays = {name: getattr(model, name) for name in _ARRAYS if getattr(model, name) is not None}
     if model.info is not None:

@@ -1,13 +1,16 @@
 """Read a delimited table into a dense matrix and labels."""
 
+import contextlib
+import dataclasses
 import re
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import compress, islice
 from operator import itemgetter
 
 import numpy as np
 
+from jaxsvm.files import encoding
 from jaxsvm.files.cells import (
     MISSING,
     has_trailing_zero,
@@ -18,8 +21,8 @@ from jaxsvm.files.cells import (
     parse_numbers,
     type_of_labels,
 )
-from jaxsvm.files.columns import Columns, find_columns, guess_label_position
-from jaxsvm.files.dataset import DataError, Dataset, Layout, ReadOptions
+from jaxsvm.files.columns import Columns, find_columns, guess_label_position, position_of
+from jaxsvm.files.dataset import DataError, Dataset, Layout, ReadOptions, Source
 from jaxsvm.files.header import find_header
 from jaxsvm.files.records import Record, Records
 
@@ -28,41 +31,147 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 def read_table(lines: list[str], options: ReadOptions) -> Dataset:
     """The data in the lines of a table. `read_data` describes the options."""
-    rows, columns = _find_rows(Records.of(lines, options), options)
-    decimal = options.decimal or _decimal_mark(rows, columns, options)
+    rows, columns, sources = _find_sources(Records.of(lines, options), options)
+    numeric, text = (
+        [i for i, s in enumerate(sources) if s.kind == kind] for kind in ("number", "text")
+    )
+    numbers = dataclasses.replace(columns, features=[columns.features[i] for i in numeric])
+    decimal = options.decimal or _decimal_mark(rows, numbers, options)
+    allows_gaps = bool(options.missing) or any(source.fill is not None for source in sources)
+    words = [columns.features[i] for i in text] + [columns.label] * (columns.label is not None)
+    X, cells, lines_read = _parse(rows, numbers, words, decimal, options, allows_gaps)
+    values = dict(
+        zip(
+            [*numeric, *text],
+            [*X.T, *(np.array(own, object) for own in cells[: len(text)])],
+            strict=True,
+        )
+    )
+    labels = cells[-1] if columns.label is not None else []
 
-    values, labels, line_numbers, end = array("d"), [], array("q"), rows.start
-    pick = _picker(columns.features)
-    for record in rows:
-        if options.layout and record.line > end + 1:
-            _check_no_empty_row(rows, range(end + 1, record.line), columns)
-        end = record.last_line
-        cells = _padded(record, columns)
-        try:
-            values.extend(parse_numbers(pick(cells), decimal))
-        except ValueError:
-            raise _bad_cell(record, columns, decimal) from None
-        line_numbers.append(record.line)
-        if columns.label is not None:
-            labels.append(cells[columns.label])
-    X = np.frombuffer(values).reshape(-1, len(columns.features))
-    if not (finite := np.isfinite(X).all(axis=1)).all():
-        raise _bad_cell(next(islice(rows, int(finite.argmin()), None)), columns, decimal)
+    # A file to predict may keep the label's column with no label in it. As text, NA is a class.
+    is_numeric = options.label_type == "number"
+    if options.missing and not options.label_type:
+        is_numeric = all(looks_numeric(label) or label.lower() in MISSING for label in set(labels))
+    absent = MISSING if is_numeric else {""}
+    unlabelled = np.array([label.lower() in absent for label in labels], bool)
+    kept = np.ones(len(X), bool)
+    for index in () if allows_gaps else text:
+        for row in np.flatnonzero(encoding.gaps(values[index]))[:1]:
+            place = f"line {lines_read[row]}, {columns.describe(columns.features[index])}"
+            raise DataError(f"{place}: the value is missing{_gap_advice(options)}")
+    if options.encodes:
+        sources = encoding.learn(sources, values, columns, options)
+        values = {i: values[i] for i in sorted(values) if sources[i].kind != "unused"}
+    if options.missing:
+        kept = _complete_rows(
+            values if options.missing == "drop" else {}, unlabelled, len(X), options
+        )
+        labels, lines_read = list(compress(labels, kept)), lines_read[kept]
+    is_plain = all(source[1:] == ("number", (), None) for source in sources)
+    if not is_plain:
+        X = np.hstack(
+            [encoding.encode(sources[i], values[i][kept], options) for i in sorted(values)]
+        )
 
     y = None
-    # A file to predict may keep the label's column with no label in it. As text, NA is a class.
-    absent = MISSING if options.label_type == "number" else {""}
-    is_unlabelled = options.layout and all(label.lower() in absent for label in labels)
-    if columns.label is not None and not is_unlabelled:
+    if columns.label is not None and not (options.layout and unlabelled.all()):
         column = columns.describe(columns.label)
         y = parse_labels(
-            labels, options.label_type, decimal, lambda row: f"line {line_numbers[row]}, {column}"
+            labels, options.label_type, decimal, lambda row: f"line {lines_read[row]}, {column}"
         )
         if y.dtype.kind == "f" and not (columns.names or options.layout) and options.label is None:
             _check_last_column_is_filled(rows)
         if y.dtype.kind == "f" and options.classes and not options.label_type:
             y = _as_classes(y, labels)
-    return Dataset(X, y, options.layout or _layout(columns, y))
+    return Dataset(X, y, options.layout or _layout(columns, y, None if is_plain else sources))
+
+
+def read_column(lines: list[str], options: ReadOptions, column: str | int) -> tuple[str, list[str]]:
+    """The name and the cells of one column, for the rows that `read_table` gives."""
+    rows, columns, _ = _find_sources(Records.of(lines, options), options)
+    place = position_of(column, columns.names, columns.count)
+    return (columns.names and columns.names[place]) or "id", [
+        _padded(row, columns)[place] for row in rows
+    ]
+
+
+def _parse(
+    rows: Records,
+    numbers: Columns,
+    words: list,
+    decimal: str,
+    options: ReadOptions,
+    allows_gaps: bool,
+) -> tuple[np.ndarray, list[list[str]], np.ndarray]:
+    """The numbers, with NaN in gaps, the cells of the columns `words`, and each row's line."""
+    values, lines, end = array("d"), array("q"), rows.start
+    pick, texts = _picker(numbers.features), [list[str]() for _ in words]
+    for record in rows:
+        if options.layout and record.line > end + 1:
+            _check_no_empty_row(rows, range(end + 1, record.line), numbers)
+        end = record.last_line
+        cells = _padded(record, numbers)
+        own = pick(cells)
+        own = ["nan" if cell.lower() in MISSING else cell for cell in own] if allows_gaps else own
+        try:
+            values.extend(parse_numbers(own, decimal))
+        except ValueError:
+            raise _bad_cell(record, numbers, decimal, options, allows_gaps) from None
+        lines.append(record.line)
+        for text, column in zip(texts, words, strict=True):
+            text.append(cells[column])
+    X = np.frombuffer(values).reshape(len(lines), len(numbers.features))
+    if (wrong := (np.isinf(X) if allows_gaps else ~np.isfinite(X)).any(axis=1)).any():
+        record = next(islice(rows, int(wrong.argmax()), None))
+        raise _bad_cell(record, numbers, decimal, options, allows_gaps)
+    return X, texts, np.array(lines)
+
+
+def _complete_rows(
+    values: dict[int, np.ndarray], unlabelled: np.ndarray, count: int, options: ReadOptions
+) -> np.ndarray:
+    kept = ~unlabelled if len(unlabelled) else np.ones(count, bool)
+    for own in values.values():
+        kept = kept & ~encoding.gaps(own)
+    if not kept.any():
+        raise DataError("every row has a missing value; give --missing fill, or --drop a column")
+    if not kept.all():
+        options.note(f"{(~kept).sum():,} of {count:,} rows lack a value, and are left out")
+    return kept
+
+
+def _gap_advice(options: ReadOptions) -> str:
+    if options.encodes:
+        return "; give --missing drop or --missing fill"
+    return "; a model that was trained with --missing fills such gaps" if options.layout else ""
+
+
+def _find_sources(records: Records, options: ReadOptions) -> tuple[Records, Columns, list[Source]]:
+    """`_find_rows`, and what each of the columns' `features` holds."""
+    layout = options.layout
+    if layout is None or layout.sources is None:
+        rows, columns = _find_rows(records, options)
+        plain = [Source("", "number")] * len(columns.features)
+        return (
+            rows,
+            columns,
+            encoding.choose_sources(rows, columns, options) if options.encodes else plain,
+        )
+
+    def lined_up(sources: list[Source], label: int | None) -> tuple[Records, Columns, list[Source]]:
+        names = tuple(source.name for source in sources) if layout.feature_names else None
+        own = Layout(len(sources), names, layout.label_name, label)
+        return *_find_rows(records, dataclasses.replace(options, layout=own)), sources
+
+    # Without a header, a file has all the training file's columns, or else only those in use.
+    with contextlib.suppress(DataError):
+        found = lined_up(list(layout.sources), layout.label_position)
+        if not found[1].names or not layout.feature_names:
+            return found
+    place = layout.label_position
+    before = None if place is None else sum(s.kind != "unused" for s in layout.sources[:place])
+    return lined_up([source for source in layout.sources if source.kind != "unused"], before)
 
 
 def _find_rows(records: Records, options: ReadOptions) -> tuple[Records, Columns]:
@@ -148,7 +257,7 @@ def _as_classes(y: np.ndarray, labels: list[str]) -> np.ndarray:
 
 def _picker(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
     # itemgetter of one index would give a cell, not a sequence.
-    return itemgetter(*columns) if len(columns) > 1 else lambda cells: [cells[columns[0]]]
+    return itemgetter(*columns) if len(columns) > 1 else lambda cells: [cells[c] for c in columns]
 
 
 def _padded(record: Record, columns: Columns) -> list[str]:
@@ -161,7 +270,9 @@ def _padded(record: Record, columns: Columns) -> list[str]:
     return record.cells + [""] * lacking
 
 
-def _bad_cell(record: Record, columns: Columns, decimal: str) -> DataError:
+def _bad_cell(
+    record: Record, columns: Columns, decimal: str, options: ReadOptions, allows_gaps: bool
+) -> DataError:
     cells = _padded(record, columns)
     if len(record.cells) == 1 < columns.count and is_word(cells[0]):
         hint = ", or set the decimal option to ',' if it names one column" * (columns.count == 2)
@@ -169,19 +280,32 @@ def _bad_cell(record: Record, columns: Columns, decimal: str) -> DataError:
             f"line {record.line} has only the text {cells[0][:40]!r} where {columns.count} "
             f"columns belong; remove it if it is a title or a note{hint}"
         )
-    problems = ((column, number_problem(cells[column], decimal)) for column in columns.features)
+    suspects = (c for c in columns.features if not (allows_gaps and cells[c].lower() in MISSING))
+    problems = ((column, number_problem(cells[column], decimal)) for column in suspects)
     column, problem = next((column, problem) for column, problem in problems if problem)
-    if is_word(cells[column]) and columns.label is not None:
+    if cells[column].lower() in MISSING:
+        problem += _gap_advice(options)
+    elif (
+        is_word(cells[column])
+        and columns.label is not None
+        and not (options.encodes or (options.layout and options.layout.sources))
+    ):
         problem += f"; only the label, taken from {columns.describe(columns.label)}, may be text"
     return DataError(f"line {record.line}, {columns.describe(column)}: {problem}")
 
 
-def _layout(columns: Columns, y: np.ndarray | None) -> Layout:
+def _layout(columns: Columns, y: np.ndarray | None, sources: list[Source] | None) -> Layout:
     names, label = columns.names, columns.label
+    features = (
+        [names[column] if names else "" for column in columns.features]
+        if sources is None
+        else encoding.feature_names(sources)
+    )
     return Layout(
-        width=len(columns.features),
-        feature_names=tuple(names[column] for column in columns.features) if names else None,
+        width=len(features),
+        feature_names=tuple(features) if names else None,
         label_name=names[label] if names and label is not None else None,
         label_position=label,
         label_type=type_of_labels(y),
+        sources=None if sources is None else tuple(sources),
     )

@@ -15,7 +15,7 @@ from jaxsvm.backend.types import Array, Tree
 # From binary scores, a calibration or None, and a multiclass strategy to a result for each class.
 Finish: TypeAlias = Callable[[Array, Tree, str | None], Array]
 
-_LEAST_PROBABILITY = 1e-7  # of one side of a pair, as in LIBSVM: it keeps the coupling regular
+LEAST_PROBABILITY = 1e-7  # of one side of a pair, as in LIBSVM: it keeps the coupling regular
 _SURE = 30.0  # a logit beyond that probability, whose exp cannot overflow
 
 
@@ -85,7 +85,7 @@ def probabilities(scores: Array, calibration: Array, multiclass: str | None) -> 
     if multiclass == "ovr":
         return softmax(_log_sigmoid(logits))
     wins = 1 / (1 + xp.exp(-xp.clip(logits, -_SURE, _SURE)))
-    return _couple(xp.clip(wins, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+    return _couple(xp.clip(wins, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY))
 
 
 def softmax(logits: Array) -> Array:

@@ -31,6 +31,7 @@ from jaxsvm.sklearn.kernel_parameter import (
     nested_parameters,
     with_parameter,
 )
+from jaxsvm.sklearn.onnx import ConvertsToOnnx
 from jaxsvm.status import FitInterrupted, Status
 from jaxsvm.validation import Checks, Matrix, Table, Vector
 
@@ -40,7 +41,7 @@ _FLOATS = (np.float64, np.float32)
 RandomState: TypeAlias = int | np.random.RandomState | None
 
 
-class CheckedInput(BaseEstimator):
+class CheckedInput(ConvertsToOnnx, BaseEstimator):
     """scikit-learn's checks of X and y."""
 
     def _checked_X(self, X: Table, reset: bool) -> Matrix:

@@ -134,7 +134,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):
 def checked_labels(y: np.ndarray) -> np.ndarray:
     # A few words or whole numbers pass scikit-learn's check, which is slow next to a small fit.
     most = max(_FEW_CLASSES, len(y) // 2)
-    if y.dtype.kind in "biu" and y.size:
+    is_whole = y.dtype.kind == "f" and np.isfinite(y).all() and (y == y.round()).all()
+    if y.size and (y.dtype.kind in "biu" or is_whole):
         passes = int(y.max()) - int(y.min()) < most
     else:
         passes = is_text(y) and len(set(y)) < most

@@ -35,6 +35,7 @@ from jaxsvm.selection.cross_validation import CrossValidation
 from jaxsvm.sklearn.base import DEFAULT_CACHE_SIZE, BaseSVM, RandomState
 from jaxsvm.sklearn.classifiers import SVC
 from jaxsvm.sklearn.kernel_parameter import KernelParameter, count_rows, kernel_of
+from jaxsvm.sklearn.onnx import ConvertsToOnnx
 from jaxsvm.sklearn.regressors import SVR
 from jaxsvm.sklearn.routing import Metadata, Routed, Scorer, route, search_router, take_rows
 from jaxsvm.validation import Checks, Matrix, Table, Vector
@@ -63,7 +64,7 @@ def _of_best(name: str) -> property:
     return property(lambda search: getattr(search._best(), name), doc=f"`best_estimator_.{name}`.")
 
 
-class BaseGridSVM(BaseEstimator):
+class BaseGridSVM(ConvertsToOnnx, BaseEstimator):
     """A subclass stores its parameters. Those that `_estimator_class` has too pass to it."""
 
     Cs: Vector

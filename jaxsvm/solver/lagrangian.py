@@ -30,7 +30,7 @@ from jaxsvm.solver.newton_systems import (
 )
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.problem import Problem, Progress, Start
-from jaxsvm.solver.qp import net, restore_sums
+from jaxsvm.solver.qp import biases, net, restore_sums
 from jaxsvm.solver.result import Solution, summarise
 from jaxsvm.sparse import Rows
 from jaxsvm.status import Status
@@ -39,11 +39,13 @@ from jaxsvm.validation import Matrix
 # At first a typical gradient takes a variable this far across its box. Larger values, or faster
 # growth, leave so few rows free that Newton steps become short.
 _FIRST_SIGMA, _GROWTH = 0.2, 2.0
+_WARM_SIGMA = 2.0
 _QUICK_GROWTH = 8.0  # after an inner problem that took one step
 _ACCURACY = 0.1  # of the tolerance, since a hyperplane magnifies errors at distant rows
 _EXACT = 1e-7  # a slope or a step this far below its scale is rounding error
 _MOST_STEPS = 120  # ordinary data takes 15 to 70
 _CURVATURE = 0.3  # a step may end where the slope has turned up by this share of the first
+_NEARLY = 20  # tolerances: after a longer step, conjugate gradients cannot have converged
 _BACKTRACKS = 12  # each shortens the step up to tenfold
 
 
@@ -101,20 +103,28 @@ def _variables(problem: Problem, values: Array) -> Array:
 
 def init(problem: Problem, start: Start) -> State:
     xp, qp, data = namespace(start), problem.qp, problem.data
-    groups = xp.stack([_variables(problem, own) for own in qp.members], 1) * (not _has_anchor(data))
+    groups = xp.stack([_variables(problem, own) for own in qp.members], 1)
+    groups = groups[:, :0] if _has_anchor(data) else groups
     matrix = design_matrix(data.X, data.origin, groups)
     dot, centre = product_with(matrix), start.warm * _variables(problem, start.coef)
     weights = dot(centre, matrix)[: len(data.origin)] + start.warm * qp.total.sum() * data.origin
-    unknowns, zero = xp.concatenate([weights, xp.zeros(qp.n_groups)]), xp.zeros(())[()]
+    unknowns, zero = xp.pad(weights, (0, groups.shape[1])), xp.zeros(())[()]
     takes_part = qp.lower < qp.upper
     excess = _variables(problem, qp.linear_term) - dot(matrix, unknowns)
+    if data.ridge is None:  # a warm start has its bias, and needs no gentle first steps
+        bias = start.warm * biases(qp, start.coef, excess.reshape(qp.lower.shape))[0]
+        unknowns, excess = xp.concatenate([weights, bias]), excess - matmul(groups * 1.0, bias)
     size = xp.maximum(
         absolute(qp.linear_term * takes_part).sum(), takes_part.sum() * (qp.n_groups - 1)
     )
     # The first sigma leaves out the widest box, which may be an anchor's.
     boxes = qp.upper - qp.lower
     width = xp.where(boxes.max() > boxes.sum() / 1.3, boxes.sum() - boxes.max(), boxes.sum())
-    sigma = _FIRST_SIGMA * width / xp.where(size > 0, size, takes_part.sum())
+    sigma = (
+        xp.where(start.warm, _WARM_SIGMA, _FIRST_SIGMA)
+        * width
+        / xp.where(size > 0, size, takes_part.sum())
+    )
     if data.ridge is not None:
         centre, sigma = 0 * centre, zero + 1
     done = ~(sigma < np.inf) | ~(problem.goal.max_steps > 0)  # a hard margin is for the fallback
@@ -137,19 +147,24 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
         problem.data.origin,
     )
     gain = _gain(problem)
-    penalty = xp.concatenate([xp.ones(len(origin)), xp.zeros(qp.n_groups)])
-    constant = xp.concatenate([-qp.total.sum() * origin, qp.total])
+    penalty = 1.0 * (xp.arange(matrix.shape[1]) < len(origin))
+    constant = xp.concatenate([-qp.total.sum() * origin, qp.total])[: len(penalty)]
     # The ridge lets a bias move when its group has no free variable.
     ridge = 1e-9 * (1 - penalty) * (1 if gain is None else gain.min())
     most_steps = _MOST_STEPS * (1 if gain is None else 10)  # a squared loss has no fallback
     limit, zero = xp.minimum(goal.max_steps, most_steps), 0 * state.work
-    tol = goal.inner_tol * (1e-3 if problem.plan.accuracy < 1 else _ACCURACY)
+    usual = 0.5 if problem.plan.is_iterative else _ACCURACY  # each digit costs many of their steps
+    tol = goal.inner_tol * (1e-3 if problem.plan.accuracy < 1 else usual)
     one, dot, system = (
         zero + 1,
         product_with(matrix),
         NewtonSystem(matrix, gain, problem.plan.is_iterative),
     )
     last = xp.minimum(state.iterate.steps + budget, limit)
+
+    def gap(coef: Array, unknowns: Array) -> Array:
+        """By how much the scores of these coefficients can differ from the iterate's."""
+        return 2 * absolute(dot(matrix, dot(coef, matrix) - (penalty * unknowns + constant))).max()
 
     def step(old: Iterate) -> Iterate:
         unclipped = old.centre + old.sigma * old.excess if gain is None else gain * old.excess
@@ -195,12 +210,9 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
                 2 * largest(absolute(v))[0] / old.sigma for v in (new - old.centre, change)
             )
             is_exact = (absolute(slope) <= _EXACT * fall) | (error <= _EXACT * goal.inner_tol)
-            if gain is not None or problem.plan.is_iterative:
-                # The weights that the new coefficients give differ from the iterate's by this.
-                gap = dot(new, matrix) - (penalty * unknowns + constant)
-                inner = 2 * absolute(dot(matrix, gap)).max()
-                is_exact = (inner <= tol) | (error <= _EXACT * goal.inner_tol)
-                violation = violation if gain is None else 0 * inner
+            violation = violation if gain is None else zero
+            if problem.plan.is_iterative:  # whose steps end short of the minimum on any piece
+                is_exact = error <= _NEARLY * tol and gap(new, unknowns) <= tol
             solved = is_exact & (violation <= tol * goal.unit(unknowns[len(origin) :]))
             # An inner problem need only be solved to about the size of its own move.
             moves_on = ~solved & (is_exact | (error < 1.5 * violation)) & (gain is None)
@@ -252,7 +264,9 @@ def finish(problem: Problem, state: State) -> Solution:
         own = last.unknowns[: len(origin)]
         rounding = 2.0**-49 * np.sqrt(c @ c / rows) * rows * column_sizes(matrix)[: len(origin)]
         weights = np.where(abs(weights - own) <= rounding, own, weights)
-    scores = dot(matrix, xp.pad(weights, (0, qp.n_groups)))[:rows] + matmul(origin, weights)
+    scores = dot(matrix, xp.pad(weights, (0, matrix.shape[1] - len(origin))))[:rows] + matmul(
+        origin, weights
+    )
     scores = xp.pad(scores, (0, anchors)) + (0 if data.ridge is None else data.ridge * net(coef))
     sizes = largest_sum(matrix, weights)
     solution = summarise(

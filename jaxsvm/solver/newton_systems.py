@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxsvm.backend.engine import namespace
-from jaxsvm.backend.linalg import marked_gram, matmul, plain_product, solve, squared_lengths
+from jaxsvm.backend.linalg import marked_gram, plain_product, solve, squared_lengths
+from jaxsvm.backend.threads import MOST_WORKERS, map_in_threads
 from jaxsvm.backend.types import Array
 from jaxsvm.sparse import Rows, SparseRows
 from jaxsvm.validation import Matrix, is_scipy
@@ -18,6 +19,7 @@ from jaxsvm.validation import Matrix, is_scipy
 # taken only if all would need more multiplications than this.
 _SAMPLE_ROWS, _SAMPLE_PRODUCTS = 12, 1 << 28
 _CG_TOLERANCE, _CG_STEPS = 0.1, 200  # the free rows change between steps, so more is wasted
+_SHARED_ENTRIES = 1 << 20  # from here, threads repay adding up their products
 _TILE_ROWS = 2048  # that are copied at a time, and stay in cache
 
 
@@ -28,7 +30,9 @@ def design_matrix(X: Rows, origin: Array, groups: Array) -> Matrix:
         from scipy.sparse import csr_array, hstack, vstack  # slow to import
 
         rows = X.csr if sides == 1 else vstack([X.csr] * sides)
-        return hstack([rows, csr_array(groups)], format="csr", dtype=float)
+        return hstack([rows, csr_array(groups)], format="csr", dtype=float) if groups.size else rows
+    if sides == 1 and not groups.size:  # with no bias, the origin is 0
+        return X.astype(float, copy=False)
     xp = namespace(X, groups)
     matrix = xp.concatenate([X if sides == 1 else xp.concatenate([X, X]), groups], 1, dtype=float)
     matrix -= xp.pad(origin, (0, groups.shape[1]))[None]
@@ -77,22 +81,27 @@ class NewtonSystem:
         if len(changed) >= free.sum():
             changed, gram = np.flatnonzero(free), np.zeros((self._matrix.shape[1],) * 2)
         for index in np.split(changed, range(_TILE_ROWS, len(changed), _TILE_ROWS)):
-            rows, gain = self._matrix[index], self._gain[index] * np.where(free[index], 1, -1)
-            gram = gram + matmul(rows.T, rows * gain[:, None])
+            for sign, own in (1, index[free[index]]), (-1, index[~free[index]]):
+                rows = self._matrix[own]
+                rows *= np.sqrt(self._gain[own])[:, None]
+                gram = gram + sign * (rows.T @ rows)
         self._free, self._gram = free, gram
         return gram
 
     def _by_conjugate_gradients(self, free: Array, diagonal: Array, right: Array) -> Array:
         from scipy.sparse.linalg import LinearOperator, cg  # slow to import
 
-        rows, gain = (
-            self._matrix[np.flatnonzero(free)],
-            1 if self._gain is None else self._gain[free],
-        )
-        columns = rows.T
+        index, gain = np.flatnonzero(free), np.ones(len(free)) if self._gain is None else self._gain
+        is_large = is_scipy(self._matrix) and self._matrix.nnz * free.mean() >= _SHARED_ENTRIES
+
+        def share(own: np.ndarray) -> tuple[Matrix, Matrix, Array]:
+            rows = self._matrix[own]
+            return rows, rows.T, gain[own]
+
+        shares = map_in_threads(share, np.array_split(index, MOST_WORKERS if is_large else 1))
 
         def times(v: np.ndarray) -> np.ndarray:
-            return columns @ (gain * (rows @ v)) + diagonal * v
+            return sum(map_in_threads(lambda s: s[1] @ (s[2] * (s[0] @ v)), shares), diagonal * v)
 
         hessian = LinearOperator((len(right),) * 2, times, dtype=float)
         return cg(hessian, right, rtol=_CG_TOLERANCE, maxiter=_CG_STEPS)[0]

@@ -30,6 +30,7 @@ _FLOAT32_VARIABLES = 700  # from here, a float32 matrix saves more than its floa
 _BATCHED_VARIABLES = 2600  # beyond this, shrinking saves more than a batch or a stored matrix does
 _COMPILED_STEP_VARIABLES = 6000  # the same, if the steps are compiled
 _TALL_ROWS = 50_000  # below this, solving the parts takes as long as solving the whole
+_MANY_SPARSE_ROWS = 10_000  # with fewer, the interior-point method is the quicker
 _LEAST_STEPS = 1000  # with a lower `max_iter`, only "linear" is sure to have a good iterate
 # Seconds of NumPy, of which XLA saves more than it takes to compile a solver, or only its SMO step.
 _REPAYS_FROM, _STEPS_REPAY_FROM = 4.5, 1.0
@@ -159,7 +160,7 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
     ):
         return "tall"
     is_narrow = not shape.is_wide and 8 * variables * shape.features <= plan.memory
-    if in_numpy and (is_narrow or (shape.sparse and not is_small)):
+    if in_numpy and (is_narrow or (shape.sparse and shape.rows >= _MANY_SPARSE_ROWS)):
         return "lagrangian"
     return "small" if in_numpy and is_small else "linear"
 

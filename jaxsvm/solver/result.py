@@ -31,7 +31,7 @@ class Goal(NamedTuple):
 
     def unit(self, bias: Array) -> Scalar:
         """The size of score against which the tolerances are measured."""
-        if bias.shape[-1] == 1:
+        if bias.shape[-1] <= 1:
             return 1.0
         xp = namespace(self, bias)
         margin = xp.minimum(xp.maximum((bias[..., 1] - bias[..., 0]) / 2, _LEAST_MARGIN), 1)

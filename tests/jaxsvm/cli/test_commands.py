@@ -168,7 +168,7 @@ def test_cross_validation_and_tuning(cli):
     assert report["model"] == f"svc, RBF(gamma={grid.best_kernel.gamma}), C={grid.best_C:g}"
     assert jaxsvm.load("m").kernel == grid.best_kernel
     assert Path("map.png").read_bytes().startswith(PNG)
-    assert "the best of 20 settings" in cli(f"{line} --tune").report["cross-validation"]
+    assert "the best of 25 settings" in cli(f"{line} --tune").report["cross-validation"]
 
 
 def test_libsvm_data_and_models(cli):
@@ -340,7 +340,7 @@ def test_resume_starts_from_the_model(cli):
         ("predict signs.txt m", 1, "not a jaxsvm model"),
         ("predict m m", 1, "not UTF-8"),
         ("predict m signs.txt --probabilities", 1, "--probability"),
-        ("plot m -o new.png", 1, "needs 2 features"),
+        ("plot m -o new.png", 1, "choose two with --features"),
         ("plot m -o new.doc", 1, ".png"),
         ("export m -o new", 1, "cannot hold labels"),
         ("import m -o new", 1, "not a LIBSVM model"),

@@ -279,7 +279,7 @@ def test_foreign_files_are_named(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*upgrade"),
+        ({"version": 3}, "version 3.*upgrade"),
         ({"task": "ranking"}, "task"),
         ({"kernel": {"type": "Model", "fields": {}}}, "no kernel 'Model'"),
         ({"kernel": {"type": "RBF", "fields": {"gamma": -1}}}, "gamma"),

@@ -1,0 +1,208 @@
+"""Tables as users bring them: row numbers, text columns and gaps."""
+
+import io
+import shutil
+import subprocess
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import metrics
+
+import jaxsvm
+
+RANDOM = np.random.default_rng(0)
+KIND = np.repeat(["wren", "jay", "owl"], 40)
+BIRDS = pd.DataFrame(
+    {
+        "kind": KIND,
+        "wood": np.where(KIND == "owl", "none", RANDOM.choice(["oak", "ash"], 120)),
+        "wing": (RANDOM.normal(100, 5, 120) + 30 * (KIND == "jay")).round(1),
+        "mass": RANDOM.normal(50, 9, 120).round(),
+    }
+)
+GAPPY = BIRDS.assign(wing=BIRDS.wing.mask(BIRDS.index == 3), wood=BIRDS.wood.mask(BIRDS.index == 7))
+FEATURES = "wood (3 categories), wing, mass"
+TRAIN = "train birds.csv --label kind --scale -o model"
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda: BIRDS.to_csv(),
+        lambda: BIRDS.sample(frac=1, random_state=0).to_csv(sep=";", decimal=","),
+        lambda: BIRDS.set_axis(range(1, 240, 2)).to_csv(index_label="rownames"),
+        lambda: BIRDS.drop([4, 9]).to_csv(index_label="n"),
+        lambda: (
+            "Birds of 2020\n\n"
+            + BIRDS.replace("oak", "OAK").iloc[:9].to_csv()
+            + BIRDS[9:].to_csv(header=False)
+        ),
+    ],
+)
+def test_row_numbers_are_left_out_and_text_is_encoded(table, cli):
+    Path("birds.csv").write_text(table())
+    result = cli(f"{TRAIN} --cv 3")
+    assert result.report["features"] == FEATURES and "only numbers the rows" in result.err
+    assert float(result.report["cross-validation"].split()[1]) > 0.95
+    assert FEATURES in cli("info model").report["features"]
+    assert float(cli("evaluate model birds.csv").report["accuracy"].split()[0]) > 0.95
+
+
+def test_a_counter_stays_if_it_is_asked_for_or_alone(cli):
+    pd.DataFrame({"day": range(50), "x": RANDOM.normal(size=50), "y": np.arange(50) / 3}).to_csv(
+        "t.csv", index=False
+    )
+    assert cli("train t.csv --task svr --use day,x -o m").report["features"] == "day, x"
+    assert cli("train t.csv --task svr --drop X -o m").report["features"] == "day"
+
+
+def test_gaps_are_refused_dropped_or_filled(cli):
+    GAPPY.to_csv("birds.csv", index=False, na_rep="NA")
+    assert (
+        "line 5, column 3 ('wing'): the value is missing ('NA'); give --missing"
+        in cli(TRAIN, 1).err
+    )
+    assert "line 9, column 2 ('wood')" in cli(f"{TRAIN} --drop wing", 1).err
+    for choice, rows in ("drop", 118), ("fill", 120):
+        assert cli(f"{TRAIN} --missing {choice}").report["data"] == f"{rows} rows, 5 features"
+        filled = cli("predict model birds.csv --scores").out
+        GAPPY.fillna({"wing": GAPPY.wing.median(), "wood": GAPPY.wood.mode()[0]}).to_csv("full.csv")
+        assert filled == cli("predict model full.csv --scores").out and filled.count("\n") == 121
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ([f"seen by {k}" for k in range(120)], "free text"),
+        (["2020-01-31", "2021-02-28"] * 60, "dates"),
+    ],
+)
+def test_free_text_and_dates_are_refused_with_their_option(column, message, cli):
+    BIRDS.assign(extra=column).to_csv("birds.csv", index=False)
+    error = cli(TRAIN, 1).err
+    assert message in error and "--drop extra" in error
+    assert cli(f"{TRAIN} --drop extra").report["features"] == FEATURES
+
+
+def test_predict_names_an_unseen_category_and_carries_an_id(cli):
+    BIRDS.to_csv("birds.csv", index=False)
+    cli(TRAIN)
+    Path("new.csv").write_text("Mass,tag,Wood,Wing\n50,=1+1,elm,131\n50,007,Oak,99\n")
+    result = cli("predict model new.csv --id tag")
+    assert result.out == "tag,prediction\n'=1+1,jay\n007,wren\n" and "'elm'" in result.err
+
+
+def test_a_table_without_a_header_is_matched_by_position(cli):
+    BIRDS.to_csv("birds.csv", index=False, header=False)
+    cli("train birds.csv --label 1 --drop 4 --scale -o model")
+    BIRDS.drop(columns="kind").to_csv("new.csv", index=False, header=False)
+    for name in ("birds", "new"):
+        assert cli(f"predict model {name}.csv").out.split() == list(KIND)
+
+
+def test_evaluate_agrees_with_scikit_learn(cli):
+    BIRDS.to_csv("birds.csv", index=False)
+    cli(f"{TRAIN} --use wing,mass --multiclass ovr")
+    found = pd.read_csv(io.StringIO(cli("predict model birds.csv --scores").out))
+    result, classes = cli("evaluate model birds.csv"), sorted(set(KIND))
+    rows = [line.split()[1:] for line in result.out.splitlines() if line.split(" ")[0] in classes]
+    expected = metrics.precision_recall_fscore_support(KIND, found.prediction)
+    assert_allclose(np.array(rows[:3], float).T, expected, atol=1e-4)
+    assert (
+        np.array(rows[3:], int).tolist()
+        == metrics.confusion_matrix(KIND, found.prediction).tolist()
+    )
+    area = metrics.roc_auc_score(KIND[:, None] == classes, found.iloc[:, 1:])
+    assert float(result.report["AUC"]) == pytest.approx(area, abs=1e-4)
+
+
+@pytest.mark.parametrize("task", ["one-class", "svdd"])
+def test_outliers_are_evaluated_by_a_truth_column(task, cli):
+    BIRDS[:40][["wing", "mass"]].to_csv("wrens.csv", index=False)
+    BIRDS[:50].to_csv("mixed.csv", index=False)
+    cli(f"train wrens.csv --task {task} --nu 0.1 --scale -o model")
+    assert "--label" in cli("evaluate model mixed.csv", 1).err
+    result = cli("evaluate model mixed.csv --label kind")
+    assert float(result.report["AUC"]) > 0.95 and "'jay'" in result.err
+    assert float(cli("evaluate model mixed.csv --label kind --outlier wren").report["AUC"]) < 0.05
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "svr",
+        "svr --scale --tune --metric mae",
+        "nu-svr --scale -C 3",
+        "quantile --quantile 0.6",
+        "svr --loss squared-epsilon-insensitive --no-intercept",
+    ],
+)
+def test_a_regression_does_not_depend_on_the_unit_of_its_target(options, cli):
+    rows, found = RANDOM.normal(size=(150, 2)), []
+    for unit in (1, 1e6):
+        pd.DataFrame({"a": rows[:, 0], "b": rows[:, 1], "y": unit * np.sin(rows[:, 0])}).to_csv(
+            "t.csv", index=False
+        )
+        cli(f"train t.csv --task {options} -o model")
+        report = cli("evaluate model t.csv").report
+        found.append(
+            [float(report["R²"]), float(report["RMSE"]) / unit, float(report["MAE"]) / unit]
+        )
+    assert found[0][0] > 0.9
+    assert_allclose(*found, atol=2e-3)
+
+
+def test_a_search_goes_past_the_edge_of_its_grid(cli):
+    x = RANDOM.uniform(size=300)
+    pd.DataFrame({"x": x, "y": np.sin(60 * x) > 0}).to_csv("t.csv", index=False)
+    report = cli("train t.csv --tune --metric auc -o model").report
+    assert float(report["cross-validation"].split()[1]) > 0.9
+    assert jaxsvm.load("model").kernel.gamma > 17 / x.var()
+
+
+def test_plots_of_many_features(cli):
+    BIRDS.to_csv("birds.csv", index=False)
+    cli(f"{TRAIN} --loss squared-hinge")
+    cli("train birds.csv --label wing --task svr -o wings")
+    for line in ("model birds.csv --features mass,Wing", "model birds.csv", "wings birds.csv"):
+        cli(f"plot {line} -o picture.png")
+        assert matplotlib.image.imread("picture.png").std() > 0.03
+    assert "--features" in cli("plot model -o picture.png", 1).err
+    assert "no column is named 'beak'" in cli("plot model --features wing,beak -o p.png", 1).err
+
+
+def test_a_format_that_needs_latex_says_so(cli, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "needs LaTeX" in cli("plot model -o picture.pgf", 1).err
+
+
+def test_onnx_takes_the_encoded_features_and_fills_gaps(cli):
+    GAPPY.to_csv("birds.csv", index=False)
+    cli(f"{TRAIN} --missing fill")
+    assert "wood=ash, wood=none, wood=oak, wing, mass" in cli("export model -o m.onnx").err
+    rows = np.float32([[0, 1, 0, np.nan, 50], [1, 0, 0, 130, 50]])
+    assert list(onnxruntime.InferenceSession("m.onnx").run(None, {"X": rows})[0]) == ["owl", "jay"]
+
+
+def test_a_scaled_model_exports_to_libsvm_with_its_ranges(cli):
+    rows = BIRDS[["wing", "mass"]].assign(y=1 * (KIND == "jay"))
+    rows.to_csv("t.csv", index=False)
+    cli("train t.csv --scale -o model")
+    assert "svm-scale -r out.range" in cli("export model -o out").err
+    least, most = np.loadtxt("out.range", skiprows=2)[:, 1:].T
+    scaled = (rows.values[:, :2] - least) / (most - least)
+    if shutil.which("svm-scale"):
+        Path("data").write_text("".join(f"0 1:{a} 2:{b}\n" for a, b, _ in rows.values))
+        printed = subprocess.check_output(["svm-scale", "-r", "out.range", "data"], text=True)
+        assert_allclose(
+            np.loadtxt(io.StringIO(printed.replace(":", " ")))[:, 2::2], scaled, atol=1e-4
+        )
+    expected = jaxsvm.decision_function(jaxsvm.load("model"), rows.values[:, :2])
+    assert_allclose(
+        jaxsvm.decision_function(jaxsvm.import_libsvm("out"), scaled), expected, atol=1e-9
+    )
