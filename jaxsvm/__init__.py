@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jaxsvm.backend import forks as forks  # it must be watching before the program forks
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "files.archive": ("ModelFileError",),

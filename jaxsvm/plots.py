@@ -124,7 +124,7 @@ def plot_predictions(model: Model, X: Table, y: Vector, *, ax: Axes | None = Non
     predicted, ax = predict(model, X), ax or _new_axes()
     actual = Checks().vector(y, "y", len(predicted))
     ax.scatter(actual, predicted, _marker_area(len(actual)), alpha=0.6, linewidths=0)
-    ax.axline((actual[0], actual[0]), slope=1, color=_INK, linewidth=1)
+    ax.axline((float(actual[0]), float(actual[0])), slope=1, color=_INK, linewidth=1)
     ax.set(xlabel="actual", ylabel="predicted")
     return ax
 

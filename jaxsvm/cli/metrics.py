@@ -7,12 +7,12 @@ import numpy as np
 from jaxsvm.extras import require
 from jaxsvm.model import Model
 from jaxsvm.model.scoring import decision_function, predict
-from jaxsvm.validation import Matrix
+from jaxsvm.validation import Matrix, Vector
 
 ERRORS = ("rmse", "mae", "pinball")  # lower is better, so a search maximises their negatives
 
 
-def auc(truth: np.ndarray, classes: np.ndarray, scores: np.ndarray) -> float:
+def auc(truth: np.ndarray, classes: Vector, scores: np.ndarray) -> float:
     """The area under the ROC curve: with several classes, the mean of each against the rest."""
     roc_auc_score = require("sklearn.metrics", "sklearn").roc_auc_score
     by_class = zip(classes, scores.T, strict=True) if scores.ndim == 2 else [(classes[1], scores)]

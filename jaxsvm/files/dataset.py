@@ -59,7 +59,7 @@ class Layout:
             return None
         return np.hstack([[c == s.fill for c in s.categories] or s.fill for s in used]).astype(
             float
-        )  # type: ignore[misc]
+        )  # type: ignore[arg-type]
 
 
 class Dataset(NamedTuple):

@@ -129,7 +129,10 @@ def solve_problems(
         )
         given = _ONE_PROBLEM, tol, options, monitor, guess[:, None] if guess.any() else None
         ((solved,),) = problems.solve_problems([plain], [part], *given)
-        coef, fitted = np.zeros(training.n_rows), member(solved.fitted._replace(coef=None), 0)
+        coef, fitted = (
+            np.zeros(training.n_rows),
+            member(solved.fitted._replace(coef=np.zeros(1)), 0),
+        )
         coef[rows] = solved.fitted.coef[: len(rows), 0]
         if is_linear(kernel) and fitted.weights is None:
             fitted = fitted._replace(weights=rmatvec(own, coef[rows]))
@@ -143,7 +146,7 @@ def solve_problems(
                 fitted, taken = solve_one(formulation, training, index, start)
                 rows = np.flatnonzero(fitted.coef)
                 coef[rows, split.column(index, training.y[rows])] = fitted.coef[rows]
-                rest.append(fitted._replace(coef=None))
+                rest.append(fitted._replace(coef=np.zeros(1)))
                 seconds += taken
             yield Solved(stack(rest)._replace(coef=coef), seconds)
 

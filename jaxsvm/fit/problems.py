@@ -110,7 +110,7 @@ def solve_problems(
     many such calls will share any compiled code.
     """
     training, weights = trainings[0], np.array([training.weight for training in trainings])
-    takes_part = formulations[0].takes_part(weights.any(0))
+    takes_part = formulations[0].takes_part(np.asarray(weights.any(0)))
     row_sets, (kernel, X) = RowSets(split, training.y, takes_part), training.solver_input()
     batches = plan_batches(
         formulations,

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsvm.backend.arrays import integer_power
 from jaxsvm.backend.engine import is_traced, namespace
-from jaxsvm.backend.pytree import PyTree, brief, static, with_static_code
+from jaxsvm.backend.pytree import PyTree, brief, with_static_code
 from jaxsvm.backend.types import Array, Scalar
 
 Point: TypeAlias = Scalar | Sequence[float]
@@ -26,7 +26,7 @@ _BUILT_IN: set[type] = set()
 _SHOWN_LEAVES = 4  # more would not fit on a line
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True)
 class Kernel(PyTree):
     """A function of two points. Kernels and numbers add and multiply, and `k ** 2` is a kernel.
 

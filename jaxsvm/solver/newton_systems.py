@@ -3,6 +3,7 @@
 Sparse rows, squared losses and conjugate gradients are for NumPy alone.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -47,7 +48,7 @@ def product_with(matrix: Matrix) -> Callable[[Matrix, Matrix], Array]:
 def largest_sum(matrix: Matrix, weights: Array) -> Array:
     """A bound on the sizes of the terms of any row's score."""
     if is_scipy(matrix):
-        return (abs(matrix) @ np.pad(abs(weights), (0, matrix.shape[1] - len(weights)))).max()
+        return (abs(matrix) @ np.pad(np.abs(weights), (0, matrix.shape[1] - len(weights)))).max()
     lengths = squared_lengths(matrix[:, : len(weights)])
     return namespace(matrix).sqrt(lengths.max() * squared_lengths(weights))
 
@@ -62,7 +63,7 @@ class NewtonSystem:
 
     def __init__(self, matrix: Matrix, gain: Array | None, is_iterative: bool) -> None:
         self._matrix, self._gain, self._is_iterative = matrix, gain, is_iterative
-        self._free, self._gram = np.zeros(matrix.shape[0], bool), 0.0
+        self._free, self._gram = np.zeros(matrix.shape[0], bool), np.zeros(())
 
     def solve(self, free: Array, diagonal: Array, right: Array) -> Array:
         if self._is_iterative:
@@ -101,7 +102,8 @@ class NewtonSystem:
         shares = map_in_threads(share, np.array_split(index, MOST_WORKERS if is_large else 1))
 
         def times(v: np.ndarray) -> np.ndarray:
-            return sum(map_in_threads(lambda s: s[1] @ (s[2] * (s[0] @ v)), shares), diagonal * v)
+            parts = map_in_threads(lambda own: own[1] @ (own[2] * (own[0] @ v)), shares)
+            return functools.reduce(operator.add, parts, diagonal * v)
 
         hessian = LinearOperator((len(right),) * 2, times, dtype=float)
         return cg(hessian, right, rtol=_CG_TOLERANCE, maxiter=_CG_STEPS)[0]

@@ -49,3 +49,7 @@ def test_a_learned_mixture_extrapolates(run):
 def test_an_attack_does_more_than_noise_of_its_size(run):
     accuracy, change = run("adversarial")
     assert change <= 0.15 + 1e-6 and accuracy["attacked"] < accuracy["random noise"] - 0.3
+
+
+def test_a_prediction_band_covers_what_it_should(run):
+    assert run("prediction_band") == pytest.approx(0.9, abs=0.04)

@@ -64,8 +64,8 @@ class WithCost(Formulation):
 
     C: Scalar
     _: dataclasses.KW_ONLY
-    loss: str | None = static(None)  # by default the first of `losses`
-    fit_intercept: bool = static(True)
+    loss: str | None = static(default=None)  # by default the first of `losses`
+    fit_intercept: bool = static(default=True)
     losses: ClassVar[tuple[str, ...]]
 
     @property

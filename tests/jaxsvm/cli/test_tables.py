@@ -206,3 +206,12 @@ def test_a_scaled_model_exports_to_libsvm_with_its_ranges(cli):
     assert_allclose(
         jaxsvm.decision_function(jaxsvm.import_libsvm("out"), scaled), expected, atol=1e-9
     )
+
+
+def test_a_file_of_format_version_2_still_predicts(cli):
+    shutil.copy(
+        Path(__file__).parents[1] / "files" / "saved" / "version_2" / "table.jaxsvm", "model"
+    )
+    Path("new.csv").write_text("wood,wing,mass\nnone,,50\noak,131,\n,99,50\n")
+    assert cli("predict model new.csv").out.split() == ["owl", "jay", "wren"]
+    assert "format version 2" in cli("info model").report["file"]
