@@ -57,9 +57,10 @@ class Layout:
         used = [source for source in self.sources or () if source.kind != "unused"]
         if not used or any(source.fill is None for source in used):
             return None
-        return np.hstack([[c == s.fill for c in s.categories] or s.fill for s in used]).astype(
-            float
-        )  # type: ignore[arg-type]
+        by_source = (
+            [c == s.fill for c in s.categories] if s.categories else [s.fill] for s in used
+        )
+        return np.array([value for values in by_source for value in values], float)
 
 
 class Dataset(NamedTuple):

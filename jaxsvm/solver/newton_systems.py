@@ -103,7 +103,7 @@ class NewtonSystem:
 
         def times(v: np.ndarray) -> np.ndarray:
             parts = map_in_threads(lambda own: own[1] @ (own[2] * (own[0] @ v)), shares)
-            return functools.reduce(operator.add, parts, diagonal * v)
+            return functools.reduce(operator.add, parts, v * np.asarray(diagonal))
 
         hessian = LinearOperator((len(right),) * 2, times, dtype=float)
         return cg(hessian, right, rtol=_CG_TOLERANCE, maxiter=_CG_STEPS)[0]

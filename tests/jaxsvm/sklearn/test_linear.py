@@ -13,20 +13,18 @@ from jaxsvm.sklearn import LinearSVC, LinearSVR
 from jaxsvm.testing import check_kkt
 from tests.problems import clouds
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::sklearn.exceptions.ConvergenceWarning", "ignore:Liblinear failed"
-)
+pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 X = clouds(300, features=5)[0] + 1
 NOISY = X[:, 0] + np.random.default_rng(0).normal(size=300)
 WEIGHT = np.arange(300) % 3 + 0.5
 WORDS = scipy.sparse.random_array((300, 9000), density=2e-3, rng=np.random.default_rng(0)).tocsr()
-ROWS = {"dense": X, "wide": WORDS[:, :400].toarray(), "sparse": WORDS}
+ROWS = {"dense": X, "wide": clouds(300, features=600)[0] / 20, "sparse": WORDS}
 SETTINGS = [{}, {"fit_intercept": False, "C": 0.1}, {"intercept_scaling": 5.0}]
 
 
 def assert_same(kind, rows, y, **settings):
     ours = kind(**settings, tol=1e-7).fit(rows, y, WEIGHT)
-    theirs = getattr(svm, kind.__name__)(**settings, tol=1e-8, max_iter=10**5, dual=True)
+    theirs = getattr(svm, kind.__name__)(**settings, tol=1e-8, max_iter=10**6, dual=True)
     theirs.fit(rows, y, WEIGHT)
     for name in ("coef_", "intercept_"):
         assert np.shape(getattr(ours, name)) == np.shape(getattr(theirs, name))
