@@ -10,6 +10,7 @@ from benchmarks import (
     first_calls,
     fits,
     gpu,
+    jobs,
     linear,
     many,
     scale,
@@ -18,12 +19,19 @@ from benchmarks import (
 )
 from benchmarks.measure import Settings
 
-SUITES = {
+FIRST_CALLS = {
+    "jobs": jobs.run,
     "first": first_calls.run,
     "first-small": first_calls.small,
     "classes": many.classes,
     "search": many.searches,
     "liblinear": linear.run,
+}
+SUITES = FIRST_CALLS | {
+    "scale": scale.exact,
+    "nystroem": scale.approximate,
+    "widths": first_calls.widths,
+    # The rest time warm calls too.
     "fits": fits.run,
     "linear": workloads.linear,
     "sparse": workloads.sparse,
@@ -31,9 +39,6 @@ SUITES = {
     "small": workloads.small,
     "derivatives": derivatives.run,
     "toolkit": toolkit.run,
-    "widths": first_calls.widths,
-    "scale": scale.exact,
-    "nystroem": scale.approximate,
     "gpu": gpu.run,
 }
 
@@ -42,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of the public sets (default: generate)")
     parser.add_argument("--quick", action="store_true", help="fewer and smaller cases")
-    parser.add_argument("--only", nargs="+", choices=SUITES, help="default: all but the last four")
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="default: the first six")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: JAX's own choice")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = parser.parse_args()
@@ -53,7 +58,7 @@ def main() -> None:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # first calls must really compile
 
     tables = []
-    for name in arguments.only or list(SUITES)[:-4]:
+    for name in arguments.only or FIRST_CALLS:
         for table in SUITES[name](Settings(arguments.data, arguments.quick)):
             if arguments.quick:  # the targets are set for the full sizes
                 table.mean = table.each = None

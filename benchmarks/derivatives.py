@@ -103,7 +103,7 @@ def _many_fits(library: str, settings: Settings) -> tuple[float, dict]:
 def run(settings: Settings) -> Iterator[Table]:
     ours = {
         n: isolated(gradient_times, settings, n)
-        for n in ([1000] if settings.quick else [1000, 15_000])
+        for n in ([1000] if settings.quick else [500, 1000, 3000, 15_000])
     }
     rows = [
         Row(f"{n:,} rows", both, alone, "our fit", more)

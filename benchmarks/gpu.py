@@ -23,7 +23,7 @@ def _fit_and_predict(name: str, settings: Settings) -> tuple[float, float, dict]
         case = cases.Case(*scale.data("fashion"), params={"C": 10.0})
     else:
         case = cases.load(name, settings.data)
-    model = measure.estimator(OURS, case.estimator, **case.params)
+    model = measure.compiled(OURS, case.estimator, **case.params)
     times = [once(lambda: model.fit(case.X, case.y).predict(case.X_test))[0] for _ in range(3)]
     on_gpu = "cuda" in os.environ["JAX_PLATFORMS"]
     details = {"KKT violation": measure.checked_violation(model, case.X, case.y)} if on_gpu else {}

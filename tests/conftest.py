@@ -1,5 +1,6 @@
 """Settings and fixtures for every test."""
 
+import importlib
 import os
 import tempfile
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import jax
 import pytest
+import threadpoolctl
 from hypothesis import HealthCheck, Phase, settings
 
 from tests import routes
@@ -34,6 +36,9 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="jaxsvm-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["JAXSVM_TEST_PROGRAMS"] = folder.name
+    for module in ("scipy.linalg", "cvxopt"):  # each has a BLAS of its own
+        importlib.import_module(module)
+    threadpoolctl.threadpool_limits(1, "blas")  # its waiting threads would slow the other worker
     jax.config.update("jax_compilation_cache_dir", os.environ["JAXSVM_TEST_PROGRAMS"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

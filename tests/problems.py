@@ -4,6 +4,7 @@ JAX compiles once for each shape, so tests keep to these sizes and vary the valu
 """
 
 import functools
+import pickle
 
 import jax.numpy as jnp
 import numpy as np
@@ -90,6 +91,12 @@ def fit(task, kernel, X, y, **settings):
 
 def solve(task, K, y, **settings):
     """The reference's solution, whose scores are K @ coef + intercept."""
+    return _solve(pickle.dumps((task, K, y, settings)))
+
+
+@functools.lru_cache(256)  # each route asks for the same problems
+def _solve(pickled):
+    task, K, y, settings = pickle.loads(pickled)
     if task == "svc":
         dual = reference.solve_dual(K, y, **settings)
         fields = dual.intercept, dual.objective, dual.support, dual.free

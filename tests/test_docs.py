@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import jaxsvm
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,3 +28,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_reference_lists_every_public_name():
+    listed = re.findall(r"^::: jaxsvm\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    assert set(jaxsvm.__all__) <= set(listed)
