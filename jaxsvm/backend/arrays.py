@@ -1,6 +1,6 @@
 """Array operations whose best forms differ between the engines.
 
-An index past the end stands for none. Reading it gives the last entry, and writing it does nothing.
+An index past the end is padding. Reading it gives the last entry, and writing it does nothing.
 """
 
 import functools
@@ -201,7 +201,7 @@ def marked_first(marked: Array) -> tuple[Array, Array]:
 
 
 def marked_indices(marked: Array, most: int) -> Array:
-    """The indices of up to `most` marked entries along the last axis, and perhaps some of none.
+    """The indices of up to `most` marked entries along the last axis, and perhaps padding.
 
     Compiled code always gives `most`. NumPy gives as few as it can, but at least one.
     """
@@ -220,7 +220,7 @@ def marked_indices(marked: Array, most: int) -> Array:
 
 
 def without_none(index: Array, size: int, least: int) -> Array:
-    """The indices below `size`, and enough of none to make `least`. Fixed shapes keep them all."""
+    """The indices below `size`, padded to at least `least`. Fixed shapes keep all their padding."""
     if index.ndim > 1 or is_traced(index):
         return index
     real = index[index < size]

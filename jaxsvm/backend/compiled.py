@@ -4,12 +4,13 @@ Each holds up to a few hundred memory maps, and Linux ends a process that has 65
 would keep one for every shape that it has seen.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec, get_abstract_mesh
 
 from jaxsvm.backend.precision import float64
 from jaxsvm.backend.sharding import in_mesh_of, varying_like
@@ -33,8 +34,14 @@ def run(
     """`function(*args, **static)` as a compiled program in float64, for concrete arguments.
 
     With a mesh, the result and the leaves that `sharded` marks are split by row among its devices.
+    The program runs outside any `grad` or `vmap` that is under way, and any mesh that is set.
     """
-    with float64(), jax.set_mesh(mesh):  # and not any mesh that the caller has set
+    has_mesh = mesh is not None or not get_abstract_mesh().empty
+    with (
+        float64(),
+        jax.core.eval_context(),
+        jax.set_mesh(mesh) if has_mesh else contextlib.nullcontext(),  # a named `vmap` refuses it
+    ):
         key = function, tuple(static.items()), _signature(args), donate, mesh, sharded
         return _program(*key, on_gpu=jax.default_backend() == "gpu")(*args)
 

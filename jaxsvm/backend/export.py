@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsvm.backend.types import Array, Tree
@@ -35,6 +36,8 @@ def register(kind: type) -> None:
 
 
 def _encode(value: object) -> object:
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
     if type(value) in _RECORDS.values():
         return {type(value).__name__: dataclasses.astuple(value)}  # type: ignore[call-overload]
     raise TypeError(
@@ -51,7 +54,7 @@ def _decode(stored: Tree) -> Hashable:
 
 
 def in_fixed_tiles(function: Callable[[Tree], Array], rows: Tree) -> Array:
-    """`function(rows)`, which treats each row alone, and sees only a fixed number of them."""
+    """`function(rows)`, which treats each row alone. A symbolic batch goes in fixed-size tiles."""
     count = rows.shape[0]
     if not jax.export.is_symbolic_dim(count):
         return function(rows)

@@ -53,7 +53,7 @@ class SharedRows:
         return self.local[start - self._first : stop - self._first]
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        """Fetch rows by their indices, which must not fall."""
+        """Fetch rows by their indices, which must be in ascending order."""
         rows = rows - self._first
         return joined(self.local[rows[(rows >= 0) & (rows < len(self.local))]])
 

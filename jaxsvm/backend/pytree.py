@@ -30,7 +30,7 @@ def static(default: object = dataclasses.MISSING) -> Any:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Code:
-    """A function or a flag that acts as itself, but is no leaf."""
+    """Stands in for a function or a flag, so that JAX takes it for structure and not a leaf."""
 
     value: Any
 
@@ -39,6 +39,9 @@ class _Code:
 
     def __bool__(self) -> bool:
         return bool(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
     def __getattr__(self, name: str) -> object:
         if name == "value" or name.startswith("__"):  # as while it is being unpickled

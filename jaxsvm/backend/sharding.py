@@ -81,9 +81,10 @@ def replicated(tree: _T) -> _T:
 
 
 def sharded_like(tree: _T, leader: Array) -> _T:
-    """The tree, tied to `leader` if that is on a mesh.
+    """The tree with the same values, made to depend on `leader` if that is on a mesh.
 
-    A `vmap` leaves its constant results unsharded, and the next `vmap` refuses such a mixture.
+    A `vmap` then shards them like `leader`. It would leave constant results unsharded, and the next
+    `vmap` refuses such a mixture.
     """
     if _mesh(leader) is None:
         return tree

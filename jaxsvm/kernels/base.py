@@ -154,7 +154,7 @@ def built_in(kind: type[_Kernel]) -> type[_Kernel]:
 
 
 def checked_fields(kernel: Kernel) -> list[dataclasses.Field]:
-    """Those that `parameter` made."""
+    """The fields that `parameter` or `degree_field` declared."""
     return [field for field in dataclasses.fields(kernel) if "sign" in field.metadata]
 
 

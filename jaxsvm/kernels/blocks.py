@@ -103,10 +103,9 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
         return kernel.profile(namespace(negative).maximum(-negative, 0))
     if kind in DISTANCE_KERNELS:
         assert isinstance(kernel, DistanceKernel)
-        slope = kernel.sensitivity
-        return kernel.profile(
-            distances.squared_distances(left, right, as_number(kernel.gamma), slope, tolerance)
-        )
+        gamma, sensitivity = as_number(kernel.gamma), kernel.sensitivity
+        squared = distances.squared_distances(left, right, gamma, sensitivity, tolerance)
+        return kernel.profile(squared)
     if kind is Linear:
         return sparse.inner(left, right)
     if kind in (Polynomial, Sigmoid):
@@ -148,7 +147,8 @@ def block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance)
     if kind is Augmented:
         assert isinstance(kernel, Augmented)
         (_, i, is_row, ridge), (_, j, is_column, _) = left, right
-        own = 0.0 if isinstance(tolerance, Method) else tolerance  # that was chosen for indices
+        # A `Method` was chosen for the indices, and may not suit the rows that they stand for.
+        own = 0.0 if isinstance(tolerance, Method) else tolerance
         values = block(kernel.kernel, left[0], right[0], own) * (is_row & is_column.mT)
         return values if ridge is None else values + ridge * (i == j.mT)
     if kind is Precomputed:
@@ -207,7 +207,7 @@ def diagonal(kernel: Kernel, X: Rows) -> Array:
 
 
 def rounded_block(kernel: Kernel, left: Features, right: Features, tolerance: Tolerance) -> Array:
-    """`block` of float64 features in float32, to four roundings."""
+    """`block` of float64 features as float32, with an error of at most four roundings."""
     if type(left) is Factors and isinstance(kernel, RBF):  # exp is four times as quick in float32
         negative = distances.negative_distances(left, right, as_number(kernel.gamma))
         return fast_exp(negative.astype(np.float32))
@@ -221,6 +221,8 @@ def _divided(tolerance: Tolerance, factor: Scalar) -> Tolerance:
 
 
 def _pair_by_pair(kernel: Kernel, X: AnyRows, Z: AnyRows) -> Array:
+    if len(X) == 0 or len(Z) == 0:
+        return jnp.zeros((len(X), len(Z)), X.dtype)
     # A function of two points may build a vector for each pair, so rows go in batches.
     pair, entries = kernel, Z.shape[1]
     if isinstance(X, SplitRows) or isinstance(Z, SplitRows):

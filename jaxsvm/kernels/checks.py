@@ -1,5 +1,6 @@
 """Checks of a kernel and its parameters."""
 
+import dataclasses
 import numbers
 
 import numpy as np
@@ -8,7 +9,7 @@ from jaxsvm.backend.engine import is_traced, namespace
 from jaxsvm.kernels.base import Kernel, as_number, built_in_type, checked_fields, require_number
 from jaxsvm.kernels.inner_product import Sigmoid
 from jaxsvm.kernels.precomputed import Precomputed
-from jaxsvm.kernels.wrappers import Columns, Mapped, column_indices
+from jaxsvm.kernels.wrappers import Columns, column_indices, is_mapped
 from jaxsvm.validation import Checks
 
 
@@ -22,22 +23,25 @@ def as_kernel(kernel: object) -> Kernel:
 
 
 def check_parameters(kernel: Kernel, n_features: int | None, checks: Checks) -> None:
-    """A user's code may map the rows to any width, so inside it `n_features` is None."""
+    """Check the shape and the range of each built-in parameter, in the kernel and its parts.
+
+    A user's code may map the rows to any width, so inside it `n_features` is None.
+    """
     n_features = n_features if built_in_type(as_kernel(kernel)) else None
     if isinstance(kernel, Columns) and n_features:
         n_features = len(column_indices(kernel, n_features))
-    if isinstance(kernel, Columns | Mapped):
-        as_kernel(kernel.kernel)
+    for field in dataclasses.fields(kernel) if built_in_type(kernel) or is_mapped(kernel) else ():
+        if field.type is Kernel:
+            as_kernel(getattr(kernel, field.name))
     for part in kernel.parts().values():
         if isinstance(part, Precomputed):
-            raise TypeError("Precomputed() cannot be added or multiplied: do that to the matrix.")
+            raise TypeError(
+                "Precomputed() cannot be added or multiplied, or wrapped: do that to the matrix."
+            )
         check_parameters(part, n_features, checks)
     for field in checked_fields(kernel):
-        name, value, per_feature = (
-            field.name,
-            getattr(kernel, field.name),
-            field.metadata.get("per_feature"),
-        )
+        name, value = field.name, getattr(kernel, field.name)
+        per_feature = field.metadata.get("per_feature")
         require_number(name, value)
         if name == "degree" and not isinstance(value, numbers.Integral):
             raise ValueError(f"degree must be a whole number, but is {value!r}.")

@@ -67,8 +67,11 @@ class _Recording:
 def _lift(
     function: Callable[..., Array], params: Tree, widths: list[int]
 ) -> tuple[tuple[int, ...], tuple[_Recording, Tree] | None]:
-    """The shape of `function(*points, params)` and, if it closes over tracers, a stand-in."""
+    """The shape of `function(*points, params)`, for points of these widths, and a replacement.
 
+    That is None unless the function closes over tracers. It is then a new function and new params,
+    which hold the tracers too.
+    """
     leaves, structure = jax.tree.flatten(params)
 
     def record() -> ClosedJaxpr:

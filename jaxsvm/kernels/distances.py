@@ -184,11 +184,8 @@ def _checked(
 def _by_products(left: Points, right: Points, gamma: Scalar) -> Array:
     """r² by the product form. It can be a little below 0."""
     xp, X, Z = namespace(left, right, gamma), left.centred, right.centred
-    gamma, x_norms, z_norms = (
-        xp.asarray(gamma, X.dtype),
-        left.norms[..., None],
-        right.norms[..., None],
-    )
+    gamma = xp.asarray(gamma, X.dtype)
+    x_norms, z_norms = left.norms[..., None], right.norms[..., None]
     if isinstance(X, SparseRows) or isinstance(Z, SparseRows) or X.shape[-1] > _FEW_COLUMNS:
         return x_norms + z_norms.mT - sparse.weighted_inner(X, Z, 2 * gamma)
     # Two more columns make the product add the norms, which saves passes over the block.
@@ -321,9 +318,8 @@ def _add_differences(
             difference = sum((-rest[k][..., None, :] for rest in z[1:]), difference)
             difference *= difference if weights is None else weights[k] * difference
             if relative:
-                difference /= (x[0][k] + least_divisor(total.dtype))[..., None] + z[0][k][
-                    ..., None, :
-                ]
+                nonzero_x = x[0][k] + least_divisor(total.dtype)
+                difference /= nonzero_x[..., None] + z[0][k][..., None, :]
             total += difference
         return total
 
@@ -342,7 +338,8 @@ def _by_large_columns(
 ) -> Array:
     """Σ weights (x - z)² for sparse rows: by differences in some columns, and products in the rest.
 
-    At first the rest is all. While any pair is unsafe, the columns of its largest entries move.
+    All columns start by products. While any pair is unsafe, the columns of its largest entries move
+    to differences.
     """
     X, Z, x_rows, z_rows = left.centred, right.centred, left.rows, right.rows
     assert isinstance(X, SparseRows) and x_rows is not None and z_rows is not None

@@ -1,10 +1,9 @@
-"""The whole Gram matrix and its diagonal, for those who want it."""
+"""The public functions `gram` and `diag`: the whole Gram matrix, and its diagonal."""
 
 import functools
 import os
 from typing import cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -49,7 +48,8 @@ def gram(kernel: Kernel, X: Table, Z: Table | None = None, *, compile: bool | No
     Args:
         kernel: A kernel whose gamma, if it has one, is a number.
         X: Dense or sparse rows.
-        Z: Rows of the same width. By default they are X, and K is exactly symmetric.
+        Z: Rows of the same width. By default they are X, and outside a transform K is then exactly
+            symmetric.
         compile: True for XLA and False for NumPy. By default only large work is compiled.
 
     Returns:
@@ -107,7 +107,7 @@ def _traced_diagonal(kernel: Kernel, X: Rows, valid: Scalar) -> Array:
 def checked_arguments(
     kernel: Kernel, X: Table, Z: Table | None, checks: Checks
 ) -> tuple[Kernel, Matrix, Matrix]:
-    """A kernel and two sets of rows, as a user gave them. Z is X by default."""
+    """Check and convert the kernel and the two sets of rows that a user gave. Z defaults to X."""
     x_names, z_names = feature_names(X), feature_names(Z)
     if x_names and z_names and x_names != z_names:
         raise ValueError(f"X has the columns {list(x_names)}, but Z has {list(z_names)}.")
@@ -155,7 +155,7 @@ def _by_numpy(kernel: Kernel, X: Rows, Z: Rows | None) -> np.ndarray:
     def block(left: Features, right: Features) -> np.ndarray:
         return _finite(cast(np.ndarray, blocks.block(kernel, left, right, ENTRY_ERROR)))
 
-    kernel, other = jax.tree.map(np.asarray, kernel), X if Z is None else Z
+    kernel, other = to_numpy(kernel), X if Z is None else Z
     origin = origin_of(other, X)
     left, right = (
         None if rows is None else blocks.features(kernel, by_rows(rows).astype(float), origin)

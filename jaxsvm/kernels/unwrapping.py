@@ -34,10 +34,11 @@ def unwrap(
     checks: Checks,
     resolve: Callable[[Kernel, Matrix], Kernel] = lambda kernel, _: kernel,
 ) -> tuple[Kernel, Kernel, Matrix]:
-    """The kernel once resolved, and a plain kernel and rows that have the same Gram matrix.
+    """The resolved kernel, and then a plain kernel and rows that have the same Gram matrix.
 
-    `resolve(part, rows)` may fill in parameters from the rows that each part sees. Where parts see
-    different rows, those are joined side by side, and each part gets `Columns` for its own.
+    A part's view is the rows that it sees, once mapped or cut to its columns. `resolve(part, view)`
+    may fill in parameters such as gamma="scale". Different views are joined side by side, and each
+    part of the plain kernel gets `Columns` for its own.
     """
     views: list[Matrix] = []
 
@@ -105,7 +106,7 @@ def _without_columns(kernel: Kernel) -> Kernel:
 
 
 def check_rows(kernel: Kernel, X: Matrix, checks: Checks, stays_sparse: bool = True) -> None:
-    """Refuse rows on which a kernel without wrappers is not defined."""
+    """Refuse negative rows for `Chi2`, and rows that stay sparse where dense ones are needed."""
     kind = built_in_type(kernel)
     if kind in (None, Chi2, Periodic) and stays_sparse and _is_sparse(X):
         name = "A kernel of your own" if kind is None else kind.__name__
@@ -126,7 +127,7 @@ def _view(kernel: Mapped | Columns, X: Matrix, checks: Checks) -> Matrix:
         return blocks.columns_of(kernel, X)[0]
     check_rows(kernel, X, checks)
     bare = without_closures(kernel.replace(kernel=Linear()), X.shape[1])  # only the map matters
-    if under_transform(bare, X):
+    if isinstance(X, SplitRows) or under_transform(bare, X):  # only a transform splits rows
         mapped = compiled.trace(_map_rows, *to_ambient((bare, rounded(X))))
     else:
         parts = np.split(X, range(_BATCH_ROWS, len(X), _BATCH_ROWS))
@@ -136,7 +137,7 @@ def _view(kernel: Mapped | Columns, X: Matrix, checks: Checks) -> Matrix:
 
 
 def _map_part(kernel: Kernel, X: np.ndarray) -> np.ndarray:
-    """In float64, and padded, so that all batches share a program."""
+    """Map one batch of concrete rows in float64. Padding lets all batches share a program."""
     size = 1 if len(X) == 1 else _BATCH_ROWS
     return np.asarray(compiled.run(_map_rows, kernel, pad_rows(X, size)))[: len(X)]
 
@@ -148,7 +149,7 @@ def _map_rows(kernel: Mapped, X: Array) -> Array:
 
 
 def _side_by_side(views: list[Matrix]) -> Matrix:
-    """Concrete views beside traced ones keep their digits, as `SplitRows`."""
+    """Join the views' columns. Concrete views beside traced ones keep their digits by `split`."""
     xp = namespace(views)
     parts = [
         summands(split(v) if is_traced(views) and isinstance(v, np.ndarray) else v) for v in views

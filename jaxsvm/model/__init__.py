@@ -89,6 +89,8 @@ class Model(PyTree):
         """
         if task not in TASKS:
             raise ValueError(f"task must be one of {TASKS}, but is {task!r}.")
+        if task == "svdd" and isinstance(kernel, Precomputed):
+            raise TypeError("SVDD needs k(x, x) of each new row, which Precomputed() cannot give.")
         checks, X = Checks(), as_rows(X)
         checks.finite_rows(X)
         check_parameters(kernel, X.shape[1], checks)
@@ -108,10 +110,11 @@ class Model(PyTree):
 
     @classmethod
     def from_weights(cls, weights: Table, intercept: Vector) -> Self:
-        """Make a linear regression from its hyperplane, whose normal is its one support vector.
+        """Make a linear model from its hyperplanes, whose normals become its support vectors.
 
         Args:
-            weights: A number for each feature. Several rows of them give a score each.
+            weights: A number for each feature, which makes a regression. Three or more rows of them
+                make a one-vs-rest classifier, whose labels count from 0.
             intercept: The constant in each score.
 
         Returns:
@@ -121,20 +124,26 @@ class Model(PyTree):
         constants = np.zeros(len(normals)) + intercept
         if len(normals) == 1:
             return cls(Linear(), normals, np.ones(1), constants[0], task="svr")
-        return cls(Linear(), normals, np.eye(len(normals)), constants, task="svr")
+        if len(normals) == 2:
+            raise ValueError(
+                "Two classes have one row of weights: subtract the first from the second."
+            )
+        labels = Labels.of(np.arange(len(normals)))
+        return cls(Linear(), normals, np.eye(len(normals)), constants, labels=labels)
 
     @staticmethod
     def from_sklearn(estimator: object, *, probability: bool = False) -> "Model":
         """Make a model with the scores of a fitted `sklearn.svm` estimator.
 
         Args:
-            estimator: Any of the seven. If its kernel is a function, the model scores the matrix
-                that the function gives between new rows and the training rows.
+            estimator: A fitted SVC, NuSVC, SVR, NuSVR, OneClassSVM, LinearSVC or LinearSVR. If its
+                kernel is a function, the model scores the matrix that the function gives between
+                new rows and the training rows.
             probability: Whether to take its probabilities too. `predict` then gives the most
                 probable class, which near the boundary can differ from the estimator's.
 
         Returns:
-            A model without `info`.
+            A model without `info`. An estimator of `jaxsvm.sklearn` gives its own `model_`.
         """
         require("sklearn", "sklearn")
         from jaxsvm.model.from_sklearn import convert
@@ -173,9 +182,8 @@ class Model(PyTree):
             return self.dual_coef
         first, second = np.triu_indices(len(self.classes), 1)
         own = self.support_class[:, None]
-        return self.dual_coef[:, second - 1] * (own == first[None]) + self.dual_coef[:, first] * (
-            own == second[None]
-        )
+        as_first = self.dual_coef[:, second - 1] * (own == first[None])
+        return as_first + self.dual_coef[:, first] * (own == second[None])
 
     @property
     @standard_promotion

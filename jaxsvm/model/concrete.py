@@ -74,7 +74,8 @@ def _remember(model: Model, name: Hashable, compute: Callable[[], _T]) -> _T:
 class Scorer:
     """A model, and where its scores are computed.
 
-    If `wrapped` is a kernel, the model is its plain form, and new rows must be unwrapped too.
+    `wrapped` is the original kernel if its `Mapped` and `Columns` have been applied to the model's
+    support vectors. They must then be applied to new rows too.
     """
 
     model: Model
@@ -123,11 +124,9 @@ class Scorer:
             values = values - diag(model.kernel, X.toarray() if is_dense and is_scipy(X) else X)
         if not np.isfinite(values).all():
             raise ValueError(f"The scores are not finite. {Status.OVERFLOW.message}")
-        return (
-            values
-            if finish is None
-            else finished(finish, values, model.calibration, model.multiclass)
-        )
+        if finish is None:
+            return values
+        return finished(finish, values, model.calibration, model.multiclass)
 
     @np.errstate(all="ignore")
     def screen(self, X: Matrix) -> np.ndarray | None:
@@ -239,7 +238,10 @@ class Scorer:
 def finished(
     finish: voting.Finish, scores: Array, calibration: Array | None, multiclass: str | None
 ) -> Array:
-    """Concrete scores stay in NumPy, since XLA's batched solves can deadlock in two threads."""
+    """`finish` of the binary scores, on parts that stay in cache.
+
+    Concrete scores stay in NumPy, since XLA's batched solves can deadlock in two threads.
+    """
     if scores.size < 2 * _CACHED_SCORES or is_traced(scores, calibration):
         return finish(scores, calibration, multiclass)
     parts = np.array_split(scores, min(len(scores), scores.size // _CACHED_SCORES))

@@ -19,7 +19,9 @@ _CLASS_TILE = 64  # vectors; wider tiles would be mostly padding for small class
 
 
 class Expansion(PyTree):
-    """`features` and `coef` may be padded past `count`. For one-vs-one, each of their tiles holds
+    """The sum Σ coef kernel(x, support vector) + intercept, with the vectors' features prepared.
+
+    `features` and `coef` may be padded past `count`. For one-vs-one, each of their tiles holds
     vectors of one class, `tile_class`, so that one kernel block serves all pairs.
     """
 

@@ -27,7 +27,7 @@ _TASKS = {
     svm.LinearSVR: "svr",
 }
 _PROBES = 12  # points whose scores decide gamma
-# Of gamma against "scale" of the support vectors alone, as natural logarithms.
+# The candidates for log(gamma / guess), where the guess is "scale" of a few support vectors.
 _SEARCHED = np.arange(-30, 30, 0.25)
 
 
@@ -37,8 +37,8 @@ def convert(estimator: BaseEstimator, probability: bool) -> Model:
     task = next((task for kind, task in _TASKS.items() if isinstance(estimator, kind)), None)
     if task is None:
         raise TypeError(
-            f"estimator must be one of sklearn.svm's, but is a {type(estimator).__name__}. Of a "
-            "Pipeline pass pipeline[-1], and of a search its best_estimator_."
+            f"estimator must be a fitted one of sklearn.svm, but is a {type(estimator).__name__}. "
+            "For a Pipeline pass pipeline[-1], and for a search its best_estimator_."
         )
     check_is_fitted(estimator)
     is_primal = isinstance(estimator, svm.LinearSVC | svm.LinearSVR)
@@ -144,6 +144,5 @@ def _own_scores(estimator: BaseEstimator, X: np.ndarray) -> np.ndarray:
     if is_classifier(estimator):
         estimator = copy.copy(estimator).set_params(decision_function_shape="ovo")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # X has no column names
-        return (estimator.predict if is_regressor(estimator) else estimator.decision_function)(
-            X
-        ).ravel()
+        score = estimator.predict if is_regressor(estimator) else estimator.decision_function
+        return score(X).ravel()

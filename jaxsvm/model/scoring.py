@@ -110,9 +110,10 @@ def predict(
         compile: True for XLA and False for NumPy. By default only large work is compiled.
 
     Returns:
-        A class label, a regression's value, or for one class 1 for inliers and -1 for outliers. A
-        calibrated classifier gives its most probable class. Under a transform, a row whose score is
-        NaN gets NaN or, where the labels stay integers, the greatest integer that is not a label.
+        A class label, a regression's value, or from an outlier detector 1 for inliers and -1 for
+        outliers. A calibrated classifier gives its most probable class. Under a transform, a row
+        whose score is NaN gets NaN or, where the labels stay integers, the greatest integer that is
+        not a label.
     """
     if checked_model(model).task in REGRESSORS:
         return decision_function(model, X, mesh=mesh, compile=compile)
@@ -151,7 +152,7 @@ def matvec(kernel: Kernel, X: Table, Z: Table, V: Table, *, compile: bool | None
     V = V.toarray() if is_scipy(V) else V
     if len(V) != Z.shape[0] or 0 in V.shape[1:]:
         raise ValueError(
-            f"V must have a row for each of the {Z.shape[0]} of Z, not shape {V.shape}."
+            f"V must have a row for each of the {Z.shape[0]} rows of Z, but has shape {V.shape}."
         )
     Checks().finite_rows(V if V.ndim == 2 else V[:, None], "V")
     Z = sparse.SparseRows.from_scipy(Z) if is_scipy(Z) else Z
@@ -161,7 +162,7 @@ def matvec(kernel: Kernel, X: Table, Z: Table, V: Table, *, compile: bool | None
 
 def check_columns(model: Model, X: Table) -> None:
     if model.feature_names and (names := column_names(X)) and names != model.feature_names:
-        raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names or ())}.")
+        raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names)}.")
 
 
 def checked_model(model: object) -> Model:
@@ -195,8 +196,8 @@ class _Traced:
             model, X = (model, X) if is_traced(model) else _recentred(in_numpy(model), X)
         X, Z = (blocks.for_transform(kernel, rows) for rows in (X, model.support_vectors))
         model = model.replace(support_vectors=Z)
-        given = *to_ambient((model, X)), checks.valid
-        results = compiled.trace(_traced_results, *given, finish=finish)
+        model, X = to_ambient((model, X))
+        results = compiled.trace(_traced_results, model, X, checks.valid, finish=finish)
         return results if own is None else results - own
 
     def screen(self, _: Matrix) -> None:

@@ -48,6 +48,16 @@ def test_the_gradient_of_a_deep_kernel_is_that_of_mapping_by_hand():
     assert_allclose(ours, jax.grad(lambda W: loss(RBF(), layer(X, W)))(W), atol=1e-4)
 
 
+def test_constant_rows_are_mapped_inside_grad_and_vmap():
+    model = jaxsvm.Model.from_dual(Mapped(Linear(), layer, W), X, Y, 0.0)
+    split = model.replace(support_remainders=np.zeros_like(X))
+    expected = W @ (Y @ np.tanh(X @ W) / np.cosh(X[0] @ W) ** 2)
+    for each in (model, split):
+        assert_allclose(jax.grad(decision_function, 1)(each, X[0]), expected, atol=1e-4)
+    scaled = jax.vmap(lambda w: w * jaxsvm.diag(Custom(jnp.dot), X), axis_name="members")
+    assert_allclose(scaled(jnp.ones(2))[1], (X * X).sum(1), rtol=1e-6)
+
+
 def test_dates_beside_a_traced_map_keep_their_digits():
     rows = np.column_stack([X, 20240101 + np.arange(40) / 4])
 

@@ -9,7 +9,7 @@ from jax import export
 from numpy.testing import assert_allclose
 
 import jaxsvm
-from jaxsvm.kernels import RBF, Chi2, Columns, Linear, Mapped, Periodic, Tanimoto
+from jaxsvm.kernels import RBF, Chi2, Columns, Linear, Mapped, Periodic, Polynomial, Tanimoto
 from tests.problems import KERNELS, PARAMETERS, TASKS, data_for, fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -55,6 +55,11 @@ def test_a_sparse_model_is_an_argument():
     model = jaxsvm.Model.from_dual(RBF(0.5), scipy.sparse.csr_array(X), Y, 0.1)
     found = round_trip(jaxsvm.decision_function, model, X)(model, X)
     assert_allclose(found, jaxsvm.decision_function(model, X), atol=1e-5)
+
+
+def test_a_numpy_integer_can_be_stored():
+    kernel = Polynomial(np.int64(2))
+    assert round_trip(lambda kernel: kernel, kernel)(kernel).degree == 2
 
 
 def test_code_cannot_be_stored():

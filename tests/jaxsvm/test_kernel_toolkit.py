@@ -25,6 +25,7 @@ from jaxsvm.kernels import (
     Mapped,
     Periodic,
     RationalQuadratic,
+    Sum,
     Tanimoto,
     static,
 )
@@ -210,6 +211,8 @@ def test_tune_keeps_each_parameter_in_its_range(quick_compilation):
         (lambda: gram(Periodic(0.0), X), "period must be positive"),
         (lambda: gram(RationalQuadratic(1.0, 0.0), X), "alpha must be positive"),
         (lambda: gram(RBF(1.0) + -1.0, X), "value must not be negative"),
+        (lambda: gram(Sum(RBF(1.0), 2.0), X), "must be a kernel .* but is 2.0"),
+        (lambda: gram(Mapped(layer, RBF(1.0)), X), "must be a kernel .* but is <function layer"),
         (lambda: RBF(1.0) ** 0.5, "whole number"),
         (lambda: gram(Columns(RBF(1.0), [3]), X), "index 3, but there are 3 features"),
         (lambda: jaxsvm.fit_svc(Columns(RBF(), [2, -1]), X, Y), "must be distinct"),

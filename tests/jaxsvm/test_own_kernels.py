@@ -145,4 +145,8 @@ def test_tables_and_their_rows_are_points_too():
     named, numbered = pd.DataFrame(X, columns=list("abc")), pd.DataFrame(X)
     assert_allclose(RBF(0.5)(named.iloc[0], named), rbf(X)[0], atol=1e-12)
     assert_allclose(RBF(0.5)(named, numbered), rbf(X), atol=1e-12)
-    assert jax.jit(lambda X: Laplacian(0.5)(X, X[:0]))(X).shape == (len(X), 0)
+
+
+@pytest.mark.parametrize("kernel", [Laplacian(0.5), Custom(jnp.dot)], ids=repr)
+def test_no_rows_on_one_side_under_a_transform(kernel):
+    assert jax.jit(lambda X: kernel(X, X[:0]))(X).shape == (len(X), 0)

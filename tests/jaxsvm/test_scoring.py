@@ -97,6 +97,20 @@ def test_a_precomputed_model_scores_under_a_transform():
     assert_allclose(gradient, COEF * (Y > 0), rtol=1e-6)
 
 
+def test_a_model_from_weights_has_a_score_for_each_hyperplane():
+    assert_allclose(decision_function(Model.from_weights(X[0], 0.3), X), X @ X[0] + 0.3)
+    model, scores = Model.from_weights(X[:4], COEF[:4]), X @ X[:4].T + COEF[:4]
+    assert_allclose(decision_function(model, X), scores)
+    assert_allclose(jaxsvm.predict(model, X), scores.argmax(1))
+    with pytest.raises(ValueError, match="one row of weights"):
+        Model.from_weights(X[:2], 0.0)
+
+
+def test_a_precomputed_matrix_cannot_score_svdd():
+    with pytest.raises(TypeError, match="SVDD needs"):
+        Model.from_dual(Precomputed(), X @ X.T, COEF, 0.3, "svdd")
+
+
 def test_linear_weights_follow_the_coefficients_and_survive_float32():
     model = jaxsvm.fit_svc(Linear(), 100 + X, Y, C=10)
     assert_allclose(model.replace(dual_coef=2 * model.dual_coef).weights, 2 * model.weights)
