@@ -45,17 +45,17 @@ from jaxsvm.status import Status
 _LEAST_PATIENCE = 10_000  # steps, which take about as long as the fallback does
 _LEAST_SHRINK = 1e-4  # of the violation in one round, which float32 gradients can still resolve
 _EXP_ROUNDINGS = 4  # that a stored RBF entry can be off by, since its exp is taken in float32
-_UNDERFLOW = 1e-15  # a size whose square exceeds what float32 loses of the tiniest entries
+_UNDERFLOW = 1e-15  # added to each size, to cover float32 entries that underflow
 _READ_ENTRIES = 1 << 16  # of stored rows that become float64 at a time, and stay in cache
-_ROUND_ENTRIES = 3e8  # of steps times variables, which take up to a second
-_CHECKS = 4  # after as many failures, float32 is too coarse
+_ROUND_ENTRIES = 3e8  # steps times variables in one round, which takes up to a second
+_CHECKS = 4  # after this many failed checks, float32 is too coarse
 
 
 class Data(NamedTuple):
     """Geometries of all rows, for the rounds and for the check, and each set's indices into them.
 
     If the Gram matrices are stored, the rounds read those, and `sizes` has the roots of their
-    diagonals. No entry of a semidefinite matrix exceeds the product of its two.
+    diagonals. Entry (i, j) of a semidefinite matrix is at most sizes[i] * sizes[j].
     """
 
     working: Geometry
@@ -222,7 +222,7 @@ def _whole_round(problem: Problem, state: State, own: _Own) -> State:
     coef, scores, bias, violation = state.point
     size = flat(coef).shape[-1]
     most = xp.ceil(_ROUND_ENTRIES / size / xp.maximum((~state.rests).sum(), 1))
-    if problem.plan.newton_rows:  # each try of those comes after four times as many steps
+    if problem.plan.newton_rows:  # rounds grow fourfold between tries of the active-set method
         most = xp.minimum(most, xp.maximum(size // 2, 3 * state.steps))
     allowed = xp.minimum(xp.minimum(_patience(problem), goal.max_steps) - state.steps, most)
     allowed = xp.where(state.rests, 0, allowed)

@@ -4,7 +4,7 @@ Add |coef - centre|² / 2 sigma to the objective. The best coefficients for give
 are then a clipped gradient step, and Newton's method finds the weights and biases from a system in
 the features alone, to which only the free rows contribute. Then the centre moves and sigma grows.
 
-A step takes a tenth of the time of an interior-point step, but ill-conditioning can defeat it.
+A step takes a tenth of the time of an interior-point step, but ill-conditioning can stall it.
 
 A squared loss has such a term already, with its centre at 0, so one inner problem solves it. Wide
 and sparse rows solve their Newton systems by conjugate gradients, in NumPy alone.
@@ -21,16 +21,11 @@ from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels.precomputed import Augmented
 from jaxsvm.kernels.tiles import origin_of
 from jaxsvm.solver.dataset import Dataset
-from jaxsvm.solver.newton_systems import (
-    NewtonSystem,
-    column_sizes,
-    design_matrix,
-    largest_sum,
-    product_with,
-)
+from jaxsvm.solver.interior.columns import as_given
+from jaxsvm.solver.newton_systems import NewtonSystem, design_matrix, largest_sum, product_with
 from jaxsvm.solver.plan import Plan
 from jaxsvm.solver.problem import Problem, Progress, Start
-from jaxsvm.solver.qp import biases, net, restore_sums
+from jaxsvm.solver.qp import SUM_ROUNDING, biases, net, restore_sums
 from jaxsvm.solver.result import Solution, summarise
 from jaxsvm.sparse import Rows
 from jaxsvm.status import Status
@@ -45,8 +40,9 @@ _ACCURACY = 0.1  # of the tolerance, since a hyperplane magnifies errors at dist
 _EXACT = 1e-7  # a slope or a step this far below its scale is rounding error
 _MOST_STEPS = 120  # ordinary data takes 15 to 70
 _CURVATURE = 0.3  # a step may end where the slope has turned up by this share of the first
-_NEARLY = 20  # tolerances: after a longer step, conjugate gradients cannot have converged
+_NEARLY = 20  # an inexact step that moves a score by more tolerances than this is not the last
 _BACKTRACKS = 12  # each shortens the step up to tenfold
+_REFINEMENTS = 3  # each gains several digits, if its system is solved exactly
 
 
 class Data(NamedTuple):
@@ -54,7 +50,7 @@ class Data(NamedTuple):
 
     X: Rows
     origin: Array
-    ridge: Array | None = None  # that of a squared loss, with a last 0 for any anchor
+    ridge: Array | None = None  # what a squared loss adds to K's diagonal; 0 for an anchor
 
 
 class Iterate(NamedTuple):
@@ -69,13 +65,16 @@ class Iterate(NamedTuple):
 
 
 class State(NamedTuple):
-    """`matrix` has a row for each variable: its features less the origin, then a 1 in its
-    group's column.
+    """The `design_matrix`, the iterate, and the steps of the last call to `advance`.
+
+    A squared loss updates its Hessian from step to step. Its `system` outlives each call, so that
+    the rounding errors do not depend on where the driver pauses.
     """
 
     matrix: Matrix
     iterate: Iterate
     work: Scalar
+    system: NewtonSystem | None = None
 
 
 def prepare(dataset: Dataset, _: Plan) -> tuple[Data, None]:
@@ -92,12 +91,15 @@ def _with_origin(X: Rows) -> Data:
 
 
 def _has_anchor(data: Data) -> bool:
-    """Such a variable has no ridge. It is left out, with the bias that it would hold at 0."""
+    """Whether a squared loss has no intercept. `fit/augmented.py` describes the anchor.
+
+    That variable has no ridge, so it is left out here, with the bias that it would hold at 0.
+    """
     return data.ridge is not None and len(data.ridge) > len(data.X)
 
 
 def _variables(problem: Problem, values: Array) -> Array:
-    """A value for each row of the matrix."""
+    """One value for each row of the matrix: the sides end to end, without a left-out anchor."""
     return values[:, : len(problem.data.X)].ravel()
 
 
@@ -139,7 +141,15 @@ def _gain(problem: Problem) -> Array | None:
     return 1 / _variables(problem, np.broadcast_to(ridge + (ridge == 0), problem.qp.lower.shape))
 
 
+def _diagonals(problem: Problem, matrix: Matrix) -> tuple[Array, Array]:
+    """A penalty of 1 on each weight, and a damping that lets a bias move with no free variable."""
+    origin, gain = problem.data.origin, _gain(problem)
+    penalty = 1.0 * (namespace(problem.qp).arange(matrix.shape[1]) < len(origin))
+    return penalty, 1e-9 * (1 - penalty) * (1 if gain is None else gain.min())
+
+
 def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) -> State:
+    """Take Newton steps, each with a line search, and move the centre when it is due."""
     xp, qp, goal, matrix = namespace(state.iterate), problem.qp, problem.goal, state.matrix
     lower, upper, origin = (
         _variables(problem, qp.lower),
@@ -147,33 +157,28 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
         problem.data.origin,
     )
     gain = _gain(problem)
-    penalty = 1.0 * (xp.arange(matrix.shape[1]) < len(origin))
+    penalty, damping = _diagonals(problem, matrix)
     constant = xp.concatenate([-qp.total.sum() * origin, qp.total])[: len(penalty)]
-    # The ridge lets a bias move when its group has no free variable.
-    ridge = 1e-9 * (1 - penalty) * (1 if gain is None else gain.min())
     most_steps = _MOST_STEPS * (1 if gain is None else 10)  # a squared loss has no fallback
     limit, zero = xp.minimum(goal.max_steps, most_steps), 0 * state.work
-    usual = 0.5 if problem.plan.is_iterative else _ACCURACY  # each digit costs many of their steps
+    usual = 0.5 if problem.plan.is_iterative else _ACCURACY  # inexact steps gain digits slowly
     tol = goal.inner_tol * (1e-3 if problem.plan.accuracy < 1 else usual)
-    one, dot, system = (
-        zero + 1,
-        product_with(matrix),
-        NewtonSystem(matrix, gain, problem.plan.is_iterative),
-    )
+    one, dot = zero + 1, product_with(matrix)
+    system = state.system or NewtonSystem(matrix, gain, problem.plan.is_iterative)
     last = xp.minimum(state.iterate.steps + budget, limit)
 
-    def gap(coef: Array, unknowns: Array) -> Array:
-        """By how much the scores of these coefficients can differ from the iterate's."""
+    def score_error(coef: Array, unknowns: Array) -> Array:
+        """Twice the largest difference between these coefficients' scores and the iterate's."""
         return 2 * absolute(dot(matrix, dot(coef, matrix) - (penalty * unknowns + constant))).max()
 
     def step(old: Iterate) -> Iterate:
         unclipped = old.centre + old.sigma * old.excess if gain is None else gain * old.excess
         coef = xp.minimum(xp.maximum(unclipped, lower), upper)
         regular = penalty * old.unknowns + constant
-        downhill = dot(coef, matrix) - regular
-        # The direction is times sigma.
-        direction = system.solve(coef == unclipped, penalty / old.sigma + ridge, downhill)
-        change, fall = dot(matrix, direction), dot(downhill, direction)
+        neg_gradient = dot(coef, matrix) - regular
+        # The system is divided by sigma, so `direction` is sigma times the Newton step.
+        direction = system.solve(coef == unclipped, penalty / old.sigma + damping, neg_gradient)
+        change, fall = dot(matrix, direction), dot(neg_gradient, direction)
         shift = change if gain is None else gain * change
         first_slope, curvature = (
             dot(regular, direction),
@@ -205,14 +210,14 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
         )
 
         def after_whole_step() -> Iterate:
-            """If it ended on the piece where it began, it has solved the inner problem."""
+            """A whole step that leaves the free set as it was has solved the inner problem."""
             violation, error = (
                 2 * largest(absolute(v))[0] / old.sigma for v in (new - old.centre, change)
             )
             is_exact = (absolute(slope) <= _EXACT * fall) | (error <= _EXACT * goal.inner_tol)
             violation = violation if gain is None else zero
-            if problem.plan.is_iterative:  # whose steps end short of the minimum on any piece
-                is_exact = error <= _NEARLY * tol and gap(new, unknowns) <= tol
+            if problem.plan.is_iterative:  # an inexact step proves nothing, so check the scores
+                is_exact = error <= _NEARLY * tol and score_error(new, unknowns) <= tol
             solved = is_exact & (violation <= tol * goal.unit(unknowns[len(origin) :]))
             # An inner problem need only be solved to about the size of its own move.
             moves_on = ~solved & (is_exact | (error < 1.5 * violation)) & (gain is None)
@@ -234,7 +239,7 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
 
     after = while_loop(lambda iterate: ~iterate.done & (iterate.steps < last), step, state.iterate)
     after = after._replace(done=after.done | (after.steps >= limit))
-    return State(matrix, after, after.steps - state.iterate.steps)
+    return State(matrix, after, after.steps - state.iterate.steps, None if gain is None else system)
 
 
 def progress(_: Problem, state: State) -> Progress:
@@ -242,27 +247,55 @@ def progress(_: Problem, state: State) -> Progress:
 
 
 def finish(problem: Problem, state: State) -> Solution:
-    """The weights are the sum Xᵀc, so the verdict holds for the model whatever the iterate was."""
-    xp, qp, data, last = namespace(state.iterate), problem.qp, problem.data, state.iterate
-    matrix, origin, gain, dot = (
-        state.matrix,
-        data.origin,
-        _gain(problem),
-        product_with(state.matrix),
-    )
-    rows, anchors = len(data.X), int(_has_anchor(data))
+    """Judge the coefficients that the iterate implies."""
+    xp, qp, last, gain = namespace(state.iterate), problem.qp, state.iterate, _gain(problem)
+    anchors = int(_has_anchor(problem.data))
     coef = last.centre + last.sigma * last.excess if gain is None else gain * last.excess
-    coef = xp.pad(coef.reshape(-1, rows), ((0, 0), (0, anchors)))
+    coef = xp.pad(coef.reshape(-1, len(problem.data.X)), ((0, 0), (0, anchors)))
     coef = xp.minimum(xp.maximum(xp.where(xp.isfinite(coef), coef, 0), qp.lower), qp.upper)
     if anchors:
         coef[0, -1] = -coef.sum()
-    coef = restore_sums(qp, coef)
+    solution = _judge(problem, state, restore_sums(qp, coef), last.unknowns)
+    if state.system is None or not last.done or solution.info.code != Status.STALLED.value:
+        return solution
+    refined = _judge(problem, state, *_refined(problem, state, np.array(solution.coef)))
+    # An inexact solve can spoil the coefficients' sum, which the verdict takes for granted.
+    keeps_sum = anchors or abs(refined.coef.sum()) <= SUM_ROUNDING * absolute(refined.coef).sum()
+    return refined if keeps_sum and refined.info.code == 0 else solution
+
+
+def _refined(problem: Problem, state: State, coef: np.ndarray) -> tuple[Array, Array]:
+    """The coefficients and unknowns of a squared loss, after iterative refinement.
+
+    A tiny coefficient inherits the rounding error of a whole score, which a large entry magnifies
+    in Xᵀc. Newton steps that change the coefficients themselves restore its digits.
+    """
+    matrix, unknowns, gain = state.matrix, state.iterate.unknowns, _gain(problem)
+    assert state.system is not None and gain is not None
+    dot, free = product_with(matrix), _variables(problem, problem.qp.free(coef))
+    penalty, damping = _diagonals(problem, matrix)
+    for _ in range(_REFINEMENTS):
+        mismatch = dot(_variables(problem, coef), matrix) - penalty * unknowns
+        direction = state.system.solve(free, penalty + damping, mismatch)
+        change = (free * gain * dot(matrix, direction)).reshape(len(coef), -1)
+        coef[:, : len(problem.data.X)] -= change
+        unknowns = unknowns + direction
+    return np.clip(coef, problem.qp.lower, problem.qp.upper), unknowns
+
+
+def _judge(problem: Problem, state: State, coef: Array, unknowns: Array) -> Solution:
+    """Judge the weights that the model will have: the sum Xᵀc, to within its rounding error."""
+    xp, qp, data, last = namespace(state.iterate), problem.qp, problem.data, state.iterate
+    matrix, origin, dot = state.matrix, data.origin, product_with(state.matrix)
+    rows, anchors = len(data.X), int(_has_anchor(data))
     # Two sides of a row can nearly cancel, so their sum goes first.
     c = xp.pad(net(coef)[:rows], (0, matrix.shape[0] - rows))
     weights = dot(c, matrix)[: len(origin)] + qp.total.sum() * origin
-    if gain is not None:  # large columns make the sum cancel, and then the iterate is the better
-        own = last.unknowns[: len(origin)]
-        rounding = 2.0**-49 * np.sqrt(c @ c / rows) * rows * column_sizes(matrix)[: len(origin)]
+    if data.ridge is not None:
+        # A large column makes that sum cancel, and the iterate's weights are then more accurate.
+        # They may differ from it by half of the rounding error that `Model.weights` accepts.
+        own = unknowns[: len(origin)]
+        rounding = 4 * SUM_ROUNDING * as_given(data.X).absolute_rmatvec(c[:rows])
         weights = np.where(abs(weights - own) <= rounding, own, weights)
     scores = dot(matrix, xp.pad(weights, (0, matrix.shape[1] - len(origin))))[:rows] + matmul(
         origin, weights

@@ -16,11 +16,11 @@ from jaxsvm.backend.types import Array
 from jaxsvm.sparse import Rows, SparseRows
 from jaxsvm.validation import Matrix, is_scipy
 
-# At first most rows are free. So many for each feature give a good enough Hessian, and a sample is
-# taken only if all would need more multiplications than this.
+# At first most rows are free, and a sample gives a good enough Hessian. It has at least this many
+# rows for each feature, and at least as many as this number of multiplications allows.
 _SAMPLE_ROWS, _SAMPLE_PRODUCTS = 12, 1 << 28
-_CG_TOLERANCE, _CG_STEPS = 0.1, 200  # the free rows change between steps, so more is wasted
-_SHARED_ENTRIES = 1 << 20  # from here, threads repay adding up their products
+_CG_TOLERANCE, _CG_STEPS = 0.1, 200  # the free rows change, so a finer solve is wasted
+_SHARED_ENTRIES = 1 << 20  # stored entries, from which threads share a sparse product
 _TILE_ROWS = 2048  # that are copied at a time, and stay in cache
 
 
@@ -41,25 +41,23 @@ def design_matrix(X: Rows, origin: Array, groups: Array) -> Matrix:
 
 
 def product_with(matrix: Matrix) -> Callable[[Matrix, Matrix], Array]:
-    """The product of this matrix and a vector, either way round, and of two vectors."""
+    """The function that multiplies this matrix and a vector, in either order, or two vectors."""
     return operator.matmul if is_scipy(matrix) else plain_product(matrix)
 
 
 def largest_sum(matrix: Matrix, weights: Array) -> Array:
-    """A bound on the sizes of the terms of any row's score."""
+    """A bound on Σ |x w| over the columns, for any row x. It scales the rounding of a score."""
     if is_scipy(matrix):
         return (abs(matrix) @ np.pad(np.abs(weights), (0, matrix.shape[1] - len(weights)))).max()
     lengths = squared_lengths(matrix[:, : len(weights)])
     return namespace(matrix).sqrt(lengths.max() * squared_lengths(weights))
 
 
-def column_sizes(matrix: Matrix) -> np.ndarray:
-    """The mean size of each column's entries, from a sample of the rows."""
-    return abs(matrix[:: matrix.shape[0] // _TILE_ROWS + 1]).mean(0)
-
-
 class NewtonSystem:
-    """(Σ gain x xᵀ + diagonal) direction = right, where the sum is over the free rows x."""
+    """(Σ gain x xᵀ + diagonal) direction = right, where the sum is over the free rows x.
+
+    `gain` has a factor for each row of a squared loss, and None stands for factors of 1.
+    """
 
     def __init__(self, matrix: Matrix, gain: Array | None, is_iterative: bool) -> None:
         self._matrix, self._gain, self._is_iterative = matrix, gain, is_iterative

@@ -16,8 +16,8 @@ from jaxsvm.solver.qp import QP, restore_sums
 
 _LEAST_FREE = 300  # with fewer, SMO is as quick
 _ITERATIONS = 10
-# The iterations seldom settle if the first changes more than this share of the free variables, or
-# a later one more than this share of those before, unless they are few.
+# A flip frees or fixes a variable. The method gives up if the first iteration flips over this share
+# of the free variables, or a later one flips over this share of the last count and more than a few.
 _FIRST_FLIPS, _FLIP_DECAY, _FEW_FLIPS = 0.5, 0.7, 8
 _RIDGE = 4e-8  # times the root of the size and the diagonal: above a float32 factor's rounding
 _TILE_ENTRIES = 1 << 17

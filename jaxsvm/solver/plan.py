@@ -18,7 +18,7 @@ MANY = 8  # problems, from which NumPy is faster stepping them together than one
 COPIES = 6  # of a float64 block that a factorisation holds at once
 FINEST_ACCURACY = 1e-7  # of `tol`: about all that float64 can show
 _CACHE_WIDTH = 192  # with fewer features, a kernel row is cheaper to compute again than to store
-_TABLE_PRODUCTS = 1e11  # these take three seconds, in which a fit cannot stop
+_TABLE_PRODUCTS = 1e11  # multiplications: three seconds, in which a fit cannot stop
 
 
 @dataclass(frozen=True)
@@ -54,24 +54,24 @@ class Plan:
     sharing: int = field(default=1, repr=False)  # problems on the same rows that step together
     lockstep: int = field(default=1, repr=False)  # members of a `vmap` that step together
     threads: bool = field(default=False, repr=False)  # whether batches run side by side
-    shares_gram: bool = field(default=False, repr=False)  # whether that of all rows is stored
-    is_semidefinite: bool = field(default=False, repr=False)  # whether the kernel is known to be
+    shares_gram: bool = field(default=False, repr=False)  # whether all read one Gram matrix
+    is_semidefinite: bool = field(default=False, repr=False)  # whether K is known to be so
     compiles_steps: bool = field(default=False, repr=False)  # whether NumPy leaves SMO to XLA
     sharded: bool = field(default=False, repr=False)
-    memory: float = field(default=0.0, repr=False)
+    memory: float = field(default=0.0, repr=False)  # the bytes that one batch may use
     first_budget: float = field(default=1.0, repr=False)  # of the first call to `advance`
     round_steps: int = field(default=0, repr=False)  # SMO steps before the first Newton step
     patience: int = field(default=0, repr=False)  # SMO steps for each variable, until the fallback
     accuracy: float = field(default=1.0, repr=False)  # the share of `tol` that it works to
     tile_scale: int = field(default=1, repr=False)  # of a tile's sides, against those for a CPU
     cache_batch: int = field(default=0, repr=False)  # rows that are computed at a time
-    is_path: bool = field(default=False, repr=False)
-    is_iterative: bool = field(default=False, repr=False)  # whether a Newton system has no matrix
-    shrinks: bool = field(default=False, repr=False)
+    is_path: bool = field(default=False, repr=False)  # whether each start is near its solution
+    is_iterative: bool = field(default=False, repr=False)  # whether it uses conjugate gradients
+    shrinks: bool = field(default=False, repr=False)  # whether settled variables are set aside
     ramps: bool = field(default=False, repr=False)  # whether a cold start admits rows gradually
     newton_sizes: tuple[int, ...] = field(default=(), repr=False)
     step_cost: float = field(default=1.0, repr=False)  # of a Newton step in SMO steps, against XLA
-    admm_tries: int = field(default=6, repr=False)  # without halving the violation
+    admm_tries: int = field(default=6, repr=False)  # that may fail to halve the violation
     certify_by_differences: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:

@@ -32,7 +32,7 @@ _COMPILED_STEP_VARIABLES = 6000  # the same, if the steps are compiled
 _TALL_ROWS = 50_000  # below this, solving the parts takes as long as solving the whole
 _MANY_SPARSE_ROWS = 10_000  # with fewer, the interior-point method is the quicker
 _LEAST_STEPS = 1000  # with a lower `max_iter`, only "linear" is sure to have a good iterate
-# Seconds of NumPy, of which XLA saves more than it takes to compile a solver, or only its SMO step.
+# From these seconds of work in NumPy, it pays to compile the whole solver, or only its SMO step.
 _REPAYS_FROM, _STEPS_REPAY_FROM = 4.5, 1.0
 
 
@@ -153,7 +153,7 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
         return "small" if is_small else "decomposition"
     if settings.traced or settings.max_steps < _LEAST_STEPS:
         return "linear"
-    if in_numpy and settings.is_warm:  # the others cannot resume
+    if in_numpy and settings.is_warm:  # the interior-point methods cannot start from a model
         return "lagrangian"
     if not shape.sparse and shape.rows >= max(
         _TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))
@@ -169,9 +169,13 @@ def _checked(
     algorithm: AlgorithmName, kernel: Kernel, shape: Shape, settings: Settings, engine: Engine
 ) -> AlgorithmName:
     if algorithm in ("lagrangian", "linear", "tall") and not is_linear(kernel):
-        raise ValueError(f"The algorithm {algorithm!r} needs the Linear kernel.")
-    if shape.sparse and (algorithm == "tall" or (algorithm == "lagrangian" and engine == "xla")):
-        raise ValueError(f"The algorithm {algorithm!r} needs dense rows.")
+        squared = " with a loss that is not squared" if is_linear_with_ridge(kernel) else ""
+        where = " under a transform" if squared and algorithm == "lagrangian" else ""
+        raise ValueError(f"The algorithm {algorithm!r} needs the Linear kernel{squared}{where}.")
+    if shape.sparse and algorithm == "tall":
+        raise ValueError("The algorithm 'tall' needs dense rows.")
+    if shape.sparse and algorithm == "lagrangian" and engine == "xla":
+        raise ValueError("The algorithm 'lagrangian' needs dense rows when it is compiled.")
     if algorithm == "tall" and settings.traced:
         raise ValueError("The algorithm 'tall' cannot run under a transform.")
     return algorithm

@@ -23,7 +23,7 @@ def _chosen(given: int, default: int) -> int:
     return default if given == AUTO else given
 
 
-def _then(
+def _fallback(
     algorithm: AlgorithmName, plan: Plan, kernel: Kernel, shape: Shape, settings: Settings
 ) -> Plan:
     """The fallback, which solves one problem at a time on the same engine."""
@@ -41,14 +41,14 @@ def _precision(kernel: Kernel, settings: Settings) -> Precision:
 
 
 def _working_set(default: int, shape: Shape, settings: Settings) -> int:
-    """It is a multiple of 8 on each device, and 3/8 of it must not exceed the rows."""
+    """The size of a working set: a multiple of 8 on each device, and at most twice the rows."""
     unit = 8 * max(1, settings.devices)
     wanted = min(_chosen(settings.given.working_set, default), 2 * shape.rows)
     return max(unit, wanted // unit * unit)
 
 
 def _batch_sizes(most: int, shape: Shape, settings: Settings, plan: Plan) -> dict[str, int]:
-    """Up to `most` sets of rows, in batches of even size."""
+    """The plan's `batch` and `sharing`, for near-equal batches of up to `most` sets of rows."""
     most = max(1, _chosen(settings.given.batch, most))
     if plan.engine == "xla":  # whose shapes must not depend on the number of classes or folds
         return {"batch": most if shape.row_sets > 1 else 1, "sharing": 1}
@@ -58,7 +58,9 @@ def _batch_sizes(most: int, shape: Shape, settings: Settings, plan: Plan) -> dic
 
 def _small(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     matrix_bytes = 8 * shape.variables**2
-    fallback = _then("linear" if is_linear(kernel) else "interior", plan, kernel, shape, settings)
+    fallback = _fallback(
+        "linear" if is_linear(kernel) else "interior", plan, kernel, shape, settings
+    )
     plan = plan.changed(fallback=fallback)
     if plan.engine == "xla":
         # A call costs as much as a small pair. A step is so quick that Newton steps do not pay.
@@ -99,9 +101,8 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
     block_bytes = (4 if precision == "float32" else 8) * block_rows**2
     vector_bytes = 8 * 20 * variables  # the state and its temporaries
     set_bytes = (1 if is_whole else shape.sharing) * block_bytes + shape.sharing * vector_bytes
-    most = (
-        int(min(plan.memory / (5 if shares else 1), 1 << 27)) // set_bytes
-    )  # a larger batch is no quicker
+    # A batch of more than 128 MiB is no quicker.
+    most = int(min(plan.memory / (5 if shares else 1), 1 << 27)) // set_bytes
     algorithm: AlgorithmName = "linear" if is_linear(kernel) else "decomposition"
     is_many = shape.all_sets * shape.sharing >= MANY
     return plan.changed(
@@ -119,7 +120,7 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
         is_semidefinite=plan.engine == "numpy"
         and not (isinstance(kernel, Precomputed) or is_indefinite(kernel)),
         patience=50 if plan.compiles_steps else 20 if shape.row_sets * shape.sharing >= MANY else 5,
-        fallback=_then(algorithm, plan, kernel, shape, settings),
+        fallback=_fallback(algorithm, plan, kernel, shape, settings),
     )
 
 
@@ -173,7 +174,7 @@ def _decomposition(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings)
     )
     if precision == "float64":
         return plan
-    return plan.changed(fallback=_then("decomposition", plan, kernel, shape, settings))
+    return plan.changed(fallback=_fallback("decomposition", plan, kernel, shape, settings))
 
 
 def _interior(plan: Plan, *_: object) -> Plan:
@@ -187,7 +188,7 @@ def _linear(plan: Plan, _: Kernel, shape: Shape, __: Settings) -> Plan:
 
 def _lagrangian(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     steps = 1e8 // (shape.rows * (shape.features + 100))  # in a tenth of a second
-    fallback = _then("linear", plan, kernel, shape, settings) if is_linear(kernel) else None
+    fallback = _fallback("linear", plan, kernel, shape, settings) if is_linear(kernel) else None
     is_iterative = plan.engine == "numpy" and shape.is_wide
     return plan.changed(first_budget=max(steps, 1.0), fallback=fallback, is_iterative=is_iterative)
 
@@ -195,7 +196,7 @@ def _lagrangian(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) ->
 def _tall(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     """Its parts are its working sets, and its fallback solves them. NumPy does the rest."""
     rows = _chosen(settings.given.working_set, part_size(shape.all_rows, int(shape.features)))
-    fallback = _then("linear", plan, kernel, shape, settings)
+    fallback = _fallback("linear", plan, kernel, shape, settings)
     return plan.changed(
         engine="numpy",
         padded_rows=0,

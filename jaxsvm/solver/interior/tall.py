@@ -104,11 +104,11 @@ def _judge(problem: Problem, coef: Array, scores: Array, steps: Array, failure: 
 def _solutions(
     problem: Problem, monitor: Monitor, first: Solution | None = None
 ) -> Iterator[Solution]:
-    """The sample's solution, which oversteps the bounds, and then ever better feasible ones.
+    """Yield the sample's solution, which oversteps the bounds, and then ever better feasible ones.
 
-    Given the first as `first`, they start after it. They end without a final one if a part is
-    stopped, or if only the whole will do, as when no hyperplane beats a constant, and so most rows
-    lie on the margin.
+    If the sample's solution is given as `first`, it is not yielded again. The sequence ends short
+    of convergence if a part is stopped, or if the whole problem must be solved at once. That
+    happens when no hyperplane beats a constant, because most rows then lie on the margin.
     """
     X, qp, size = problem.data[0], problem.qp, problem.plan.working_set
     # Coefficients that sum to 0 allow a shift, and then the merged rows lose no digits.
@@ -151,14 +151,14 @@ def _solutions(
         1 + np.concatenate([np.einsum("ij,ij,j->i", T, T, inverse) for _, T in tiles()])
     )
 
-    # Each variable has one bound at 0. `side` is 1 if it is expected at the other, or else -1.
-    far, steps, slack = qp.lower + qp.upper, first.info.steps, np.inf
-    pull, best = np.sign(far) * (qp.linear_term - first.scores - qp.spread(first.bias)), first
-    side = np.where((pull > 0) & np.isfinite(far), 1, -1)
+    # `side` is 1 if a variable is expected at its upper bound, and -1 if at its lower one.
+    best, steps, slack, takes_part = first, first.info.steps, np.inf, qp.lower < qp.upper
+    excess = qp.linear_term - first.scores - qp.spread(first.bias)
+    side = np.where(np.isfinite(qp.upper) & ((excess > 0) | np.isinf(qp.lower)), 1, -1)
     for _ in range(_ROUNDS):
-        slack = np.minimum(slack, np.where(far == 0, np.inf, side * pull).min(0) / reach)
+        slack = np.minimum(slack, np.where(takes_part, side * excess, np.inf).min(0) / reach)
         rows = _least(slack, size - 2)
-        expected = np.where(side > 0, far, 0)
+        expected = np.where(side > 0, qp.upper, qp.lower)
         expected[:, rows] = 0
         part, shares = _merge(qp, rows, expected)
         if (slack < 0).sum() > len(rows) or not _is_feasible(part):
@@ -167,7 +167,7 @@ def _solutions(
         found, weights, scores = solve_and_score(np.vstack([merged, X[rows] - origin]), part)
         if found.info.code in _STOPPED:
             break
-        pull = np.sign(far) * (qp.linear_term - scores - qp.spread(found.bias))
+        excess = qp.linear_term - scores - qp.spread(found.bias)
 
         # A merged variable on its bound puts its members exactly on theirs.
         filled = np.nan_to_num(np.asarray(found.coef[:, :2] / (part.lower + part.upper)[:, :2]))
@@ -198,12 +198,16 @@ def _least(keys: np.ndarray, count: int) -> np.ndarray:
 
 
 def _sample(qp: QP, count: int) -> tuple[np.ndarray, QP]:
-    """Rows that stand for all, with their bounds raised to match. A rare class gets up to half."""
-    room, kind = (qp.upper - qp.lower)[0], 1 * (qp.upper[0] > 0)
+    """Rows that stand for all, with their bounds raised to match. A rare class gets up to half.
+
+    A row whose box is wider than all the others together, as an anchor's is, is a class of its own.
+    """
+    room = (qp.upper - qp.lower)[0]
+    kind = np.where(room > room.sum() / 2, 2, qp.upper[0] > 0)
     keys = random_keys(len(room), np.zeros(())) * np.bincount(kind, room > 0)[kind]
     rows = _least(np.where(room > 0, keys, np.inf), count)
     weight = np.where(np.isinf(room), 1, room)
-    whole, drawn = np.bincount(kind, weight, 2), np.bincount(kind[rows], weight[rows], 2)
+    whole, drawn = np.bincount(kind, weight, 3), np.bincount(kind[rows], weight[rows], 3)
     scale = np.nan_to_num(whole / drawn)[kind[rows]]
     linear_term, lower, upper, group = (values[:, rows] for values in qp[:4])
     return rows, QP(linear_term, scale * lower, scale * upper, group, qp.total)
@@ -214,7 +218,8 @@ def _merge(qp: QP, rows: np.ndarray, expected: np.ndarray) -> tuple[QP, np.ndarr
     shares = np.maximum([expected, -expected], 0)
     shares = np.nan_to_num(shares / shares.sum((1, 2), keepdims=True))
     linear_term, group = ((shares * values).sum(2).T for values in (qp.linear_term, qp.group))
-    lower, upper = (np.where(shares > 0, bound, 0).sum(2).T for bound in (qp.lower, qp.upper))
+    bound = np.where(shares > 0, expected, 0).sum(2).T
+    lower, upper = np.minimum(bound, 0), np.maximum(bound, 0)
     pairs = zip((linear_term, lower, upper, group.round()), qp[:4], strict=True)
     return QP._make(
         [*(np.hstack([two, values[:, rows]]) for two, values in pairs), qp.total]

@@ -63,6 +63,22 @@ def test_awkward_data_needs_only_parts(rows, y, C, sizes):
     assert max(sizes) < ROWS / 3
 
 
+@pytest.mark.parametrize("quantile", [0.2, 0.5])
+def test_a_quantile_needs_only_parts(quantile, sizes):
+    y = X @ [1, 2, 3] + NOISE
+    check(
+        jaxsvm.fit_quantile(Linear(), X, y, quantile=quantile, plan=PLAN), X, y, quantile=quantile
+    )
+    assert max(sizes) < ROWS / 3
+
+
+@pytest.mark.parametrize("task", ["svc", "svr"])
+def test_a_fit_without_an_intercept_needs_only_parts(task, sizes):
+    y = X @ [1, 2, 3] + NOISE + 1 if task == "svr" else Y
+    check(fit(task, Linear(), X + 1, y, fit_intercept=False), X + 1, y, fit_intercept=False)
+    assert max(sizes) < ROWS / 3
+
+
 def test_an_offset_changes_only_the_intercept():
     near, far = (fit_svc(Linear(), X + offset, Y, tol=1e-5) for offset in (0, 1e8))
     np.testing.assert_allclose(far.weights, near.weights, atol=1e-4)
