@@ -282,14 +282,14 @@ def plan_fit(
     task: str = "svc",
     **options: Unpack[ClassifierArguments],
 ) -> Plan:
-    """The route that a fit would take, without fitting.
+    """The plan that a fit would follow, without fitting.
 
     Args:
         kernel: The kernel of the fit.
         X: Its rows. Only their shape and type matter.
         y: Its labels, of which only the classes' sizes matter, or its targets.
         task: "svc", "nu_svc", "svr", "nu_svr", "quantile", "one_class" or "svdd".
-        **options: Those of the fit.
+        **options: The two kinds that `fit_svc` lists, without `loss` and `fit_intercept`.
 
     Returns:
         The `Plan` for the largest binary problems. Pairs of much smaller classes get their own.

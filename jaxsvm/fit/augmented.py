@@ -32,13 +32,21 @@ _ONE_PROBLEM = Split(None, 0)
 
 
 class _Anchored(Formulation):
-    """A formulation whose last row is the anchor. That row arrives with no weight."""
+    """A formulation whose last row is the anchor. That row arrives with no weight.
+
+    If one class of a problem has no weight, the anchor stays at 0 and the problem keeps its
+    intercept, so that the other class wins at every point.
+    """
 
     inner: Formulation
 
     @property
     def sides(self) -> int:  # type: ignore[override]
         return self.inner.sides
+
+    @property
+    def is_squared(self) -> bool:
+        return self.inner.is_squared
 
     def takes_part(self, has_weight: Array) -> Array:
         return has_weight | (np.arange(len(has_weight)) == len(has_weight) - 1)
@@ -47,7 +55,8 @@ class _Anchored(Formulation):
         qp = self.inner.qp(y, weight)
         xp, shape = namespace(qp), qp.lower.shape[-2:]
         is_anchor = (np.arange(np.prod(shape)) == shape[-1] - 1).reshape(shape)
-        never_met = stop_gradient(2 * (qp.upper - qp.lower).sum((-2, -1), keepdims=True))
+        never_met = stop_gradient(2 * (qp.upper - qp.lower).sum((-2, -1)))
+        never_met = xp.where(_has_both_signs(qp), never_met, 0)[..., None, None]
         return qp._replace(
             linear_term=xp.where(is_anchor, 0.0, qp.linear_term),
             lower=xp.where(is_anchor, -never_met, qp.lower),
@@ -59,7 +68,12 @@ class _Anchored(Formulation):
         return super().guess(qp, dual_coef - is_anchor * dual_coef.sum(-1, keepdims=True))
 
     def read(self, qp: QP, goal: Goal, solution: Solution) -> tuple[Array, Scalar]:
-        return 0 * solution.bias[..., 0], 1.0  # a failure stays NaN
+        bias = solution.bias[..., 0]  # multiplied by 0 below, so that a failure stays NaN
+        return namespace(qp, solution).where(_has_both_signs(qp), 0 * bias, bias), 1.0
+
+
+def _has_both_signs(qp: QP) -> Array:
+    return namespace(qp).logical_and((qp.lower < 0).any((-2, -1)), (qp.upper > 0).any((-2, -1)))
 
 
 def augment(
@@ -69,22 +83,17 @@ def augment(
     if formulation.is_plain:
         return formulation, kernel, X, list(by_row)
     assert isinstance(formulation, WithCost)
-    xp, extra, ridge = (
-        namespace(formulation, kernel, X, by_row),
-        int(not formulation.fit_intercept),
-        None,
-    )
-    weight, *others = (xp.pad(values, (0, extra)) for values in by_row)
+    xp = namespace(formulation, kernel, X, by_row)
+    anchors, ridge = int(not formulation.fit_intercept), None
+    weight, *others = (xp.pad(values, (0, anchors)) for values in by_row)
     if formulation.is_squared:
         ridge = xp.where(weight > 0, 0.5 / (formulation.C * xp.where(weight > 0, weight, 1)), 0)
     if is_linear(kernel) and ridge is None:  # which keeps the linear kernel's own algorithms
         X = _with_zero_row(X)
     else:
-        kernel, X = (
-            Augmented(kernel, X, origin_of(X), ridge),
-            xp.arange(len(weight), dtype=float)[:, None],
-        )
-    return _Anchored(formulation) if extra else formulation, kernel, X, [weight, *others]
+        kernel = Augmented(kernel, X, origin_of(X), ridge)
+        X = xp.arange(len(weight), dtype=float)[:, None]
+    return _Anchored(formulation) if anchors else formulation, kernel, X, [weight, *others]
 
 
 def _with_zero_row(X: AnyRows) -> AnyRows:
@@ -110,8 +119,9 @@ def solve_problems(
 ) -> list[list[Solved]]:
     """`problems.solve_problems` for any formulation. Augmented problems share no kernel values."""
     if formulations[0].is_plain:
-        given = split, tol, options, monitor, earlier, calls
-        return problems.solve_problems(formulations, trainings, *given)
+        return problems.solve_problems(
+            formulations, trainings, split, tol, options, monitor, earlier, calls
+        )
     kernel, X = trainings[0].solver_input()
     if isinstance(X, SharedRows) or options.mesh is not None:
         raise ValueError("A mesh cannot be used with a squared loss, or without an intercept.")
@@ -119,6 +129,9 @@ def solve_problems(
     def solve_one(formulation: Formulation, training: Training, index: int, start: Array) -> Solved:
         y, weight = split.problem(index, training.y, training.weight)
         rows = np.flatnonzero(weight) if weight.any() else np.arange(1)
+        if split.n_classes and np.ptp(y[rows]) == 0:
+            # As in `_Anchored`, whose bounds the linear kernel's squared loss does not read.
+            formulation = formulation.replace(fit_intercept=True)
         own = X if len(rows) == len(y) else X[rows]
         guess = start[rows, split.column(index, training.y[rows])]
         plain, inner, points, (weight, y, guess) = augment(
@@ -127,12 +140,12 @@ def solve_problems(
         part = training.replace(
             kernel=inner, X=points, plain_kernel=inner, plain_X=points, y=y, weight=weight
         )
-        given = _ONE_PROBLEM, tol, options, monitor, guess[:, None] if guess.any() else None
-        ((solved,),) = problems.solve_problems([plain], [part], *given)
-        coef, fitted = (
-            np.zeros(training.n_rows),
-            member(solved.fitted._replace(coef=np.zeros(1)), 0),
+        warm = guess[:, None] if guess.any() else None
+        ((solved,),) = problems.solve_problems(
+            [plain], [part], _ONE_PROBLEM, tol, options, monitor, warm
         )
+        fitted = member(solved.fitted._replace(coef=np.zeros(1)), 0)
+        coef = np.zeros(training.n_rows)
         coef[rows] = solved.fitted.coef[: len(rows), 0]
         if is_linear(kernel) and fitted.weights is None:
             fitted = fitted._replace(weights=rmatvec(own, coef[rows]))

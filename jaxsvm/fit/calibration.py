@@ -154,12 +154,8 @@ def _score_batches(
     n_problems = np.size(model.intercept)
     step = rows_at_a_time(model)
     for batch in np.split(rows, range(step, len(rows), step)):
-        yield (
-            batch,
-            binary_scores(model, training.X[batch], compile=options.compile).reshape(
-                len(batch), n_problems
-            ),
-        )
+        scores = binary_scores(model, training.X[batch], compile=options.compile)
+        yield batch, scores.reshape(len(batch), n_problems)
 
 
 def _shortfalls(outcomes: list[list[Outcome]]) -> list[Shortfall]:

@@ -97,10 +97,8 @@ def shortfalls_of(info: FitInfo, tol: float) -> list[Shortfall]:
 def check_problems(formulation: Formulation, training: Training, split: Split) -> None:
     """Check the problem that allows the least nu, so that an error can give a nu that suits all."""
     if isinstance(formulation, NuSVC):
-        totals, (first, second) = (
-            bincount(training.y, training.weight, split.n_classes),
-            split.sides,
-        )
+        totals = bincount(training.y, training.weight, split.n_classes)
+        first, second = split.sides
         others = namespace(totals).where(second < 0, totals.sum() - totals[first], totals[second])
         formulation.check_sizes(totals[first], others, training.checks)
 

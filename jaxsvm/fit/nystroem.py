@@ -50,10 +50,9 @@ def fit_nystroem(
         raise ValueError(f"landmarks must be from 1 to {MAX_LANDMARKS}, but is {landmarks!r}.")
     if isinstance(kernel, Precomputed):
         raise TypeError("The Nyström approximation needs rows, not a precomputed Gram matrix.")
-    if fit is fit_svdd:
-        raise ValueError("The Nyström approximation changes k(x, x). Use fit_one_class with it.")
-    if fit in (fit_svc, fit_nu_svc) and arguments.setdefault("multiclass", "ovr") != "ovr":
-        raise ValueError("The Nyström approximation supports only multiclass='ovr'.")
+    if fit in (fit_svc, fit_nu_svc):
+        arguments.setdefault("multiclass", "ovr")
+    _require_supported(fit is fit_svdd, arguments.get("multiclass"))
     compile = arguments["compile"] = compile_option(arguments.get("compile"), X)
     training = prepare("one_class", kernel, X, None, arguments.get("sample_weight"))
     kernel, X = training.kernel, training.X
@@ -62,6 +61,7 @@ def fit_nystroem(
     whitening = _whitening(gram(kernel, X[rows], compile=compile))
 
     def expand(linear: Model) -> Model:
+        _require_supported(linear.task == "svdd", linear.multiclass)  # `fit` may be a wrapper
         weights = linear.weights if is_traced(linear) else linear.exact_weights
         return linear.replace(
             kernel=kernel,
@@ -78,6 +78,13 @@ def fit_nystroem(
         )
     except FitInterrupted as interruption:
         raise FitInterrupted(expand(interruption.model)) from None
+
+
+def _require_supported(is_svdd: bool, multiclass: object) -> None:
+    if is_svdd:
+        raise ValueError("The Nyström approximation changes k(x, x). Use fit_one_class with it.")
+    if multiclass == "ovo":
+        raise ValueError("The Nyström approximation supports only multiclass='ovr'.")
 
 
 def _whitening(K: Array) -> Array:

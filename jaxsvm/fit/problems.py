@@ -110,17 +110,10 @@ def solve_problems(
     many such calls will share any compiled code.
     """
     training, weights = trainings[0], np.array([training.weight for training in trainings])
-    takes_part = formulations[0].takes_part(np.asarray(weights.any(0)))
+    # A pair of classes may have no weight at all, and a solver needs some rows.
+    takes_part = formulations[0].takes_part(np.asarray(weights.any(0) | ~weights.any()))
     row_sets, (kernel, X) = RowSets(split, training.y, takes_part), training.solver_input()
-    batches = plan_batches(
-        formulations,
-        training,
-        split,
-        options,
-        len(trainings),
-        calls,
-        row_sets,
-    )
+    batches = plan_batches(formulations, training, split, options, len(trainings), calls, row_sets)
     results = _Results(len(trainings), len(formulations), training.n_rows, split)
     datasets: dict[tuple[bool, ...], Dataset] = {}
 
@@ -169,7 +162,7 @@ def _running(plan: Plan, training: Training, rows: int) -> Iterator[None]:
 def _members(
     sets: np.ndarray, by_pair: bool, folds: int, split: Split, plan: Plan
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The fold and the index of each problem that steps together, with those of a set in a row."""
+    """Each batch's problems, as their folds and indices. Those on the same rows are adjacent."""
     each = 1 if by_pair else split.n_problems
     for start in range(0, folds * each, plan.sharing):
         fold, index = np.divmod(np.arange(start, min(start + plan.sharing, folds * each)), each)

@@ -43,7 +43,7 @@ from jaxsvm.validation import (
     mean_row_length,
 )
 
-_DENSE_ENOUGH = 0.03  # of its entries, from which a sparse matrix is quicker made dense
+_DENSE_ENOUGH = 0.03  # a sparse matrix with this share of nonzero entries is quicker made dense
 # How far a Gram matrix may differ from its transpose, relative to its largest entry. Float32 that
 # cancels, as for rows far from the origin, loses all but two or three digits.
 _ASYMMETRY, _FLOAT32_ASYMMETRY = 1e-4, 1e-2
@@ -106,7 +106,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Training:
-    """`y` holds class indices or regression targets, and `weight` includes the class weights.
+    """`y` holds class indices, targets or SVDD's k(x, x). `weight` includes the class weights.
 
     `kernel` and `X` are what the model is made of. The solver sees `plain_kernel` and `plain_X`, to
     which `Mapped` and `Columns` have been applied.
@@ -205,9 +205,8 @@ def prepare(
     if task in CLASSIFIERS:
         given, (y, labels) = y, encode(y, rows, n_classes, checks)
         if labels is None:
-            traced_labels = namespace(given).sort(namespace(given).ravel(given) * 1.0)[
-                np.array([0, -1])
-            ]
+            xp = namespace(given)
+            traced_labels = xp.sort(xp.ravel(given) * 1.0)[np.array([0, -1])]
         weight = _weigh_classes(y, labels, weight, class_weight, checks)
     elif task == "svdd":
         if isinstance(kernel, Precomputed):

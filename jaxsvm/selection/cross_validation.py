@@ -58,10 +58,8 @@ class CrossValidation:
         return self.splits[training % len(self.splits)][1]
 
     def _training(self, kernel: Kernel, fold: int) -> Training:
-        X, kept = (
-            self.whole.X,
-            self.weight * np.bincount(self.splits[fold][0], minlength=len(self.y)),
-        )
+        X = self.whole.X
+        kept = self.weight * np.bincount(self.splits[fold][0], minlength=len(self.y))
         try:
             training = prepare(self._task, kernel, X, self.y, kept, self._class_weight)
         except ValueError as error:

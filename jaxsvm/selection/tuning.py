@@ -27,7 +27,7 @@ from jaxsvm.solver.monitor import Monitor
 from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import Checks, Table, Vector, is_scipy
 
-_REACH = 12.0  # no step of a line search may change a parameter by more than a factor exp(12)
+_REACH = 12.0  # a positive parameter stays within a factor exp(12) of its start
 _NEVER_NEGATIVE = object()
 
 

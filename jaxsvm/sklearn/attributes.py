@@ -36,7 +36,7 @@ def fitted_attribute(compute: Callable[[_Estimator, Model], Matrix]) -> property
 
 
 class FittedAttributes:
-    """The attributes that all five estimators take from `model_`."""
+    """The attributes that the kernel estimators take from `model_`."""
 
     model_: Model
     _sparse: bool  # whether X was sparse in the fit

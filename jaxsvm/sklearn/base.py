@@ -183,7 +183,7 @@ class BaseSVM(FittedAttributes, CheckedInput):
         }
 
     def _earlier_model(self, rows: int, y: Vector) -> Model | None:
-        """The last fit, if it can be a start for this one. Any start leads to the same optimum."""
+        """The last fit, if it can be a start for this one."""
         return self.model_ if self.__sklearn_is_fitted__() and self.shape_fit_[0] <= rows else None
 
     def _scored(self, score: Callable[..., Array], X: Table) -> np.ndarray:

@@ -217,10 +217,8 @@ class BaseGridSVM(ConvertsToOnnx, BaseEstimator):
         """The points of the grid in `GridSearchCV`'s order, and each one's outcome on each fold."""
         formulations = along_C(self._task, self.Cs, epsilon=getattr(self, "epsilon", 0.0))
         sample_weight = routed.fit.get("sample_weight")
-        targets, (kernel, rows, y, settings) = (
-            plain_labels(y),
-            template._prepare(X, y, sample_weight),
-        )
+        targets = plain_labels(y)
+        kernel, rows, y, settings = template._prepare(X, y, sample_weight)
         class_weight = settings.get("class_weight")
         if class_weight and template.class_weight == "balanced":
             class_weight = "balanced"  # for each fold anew

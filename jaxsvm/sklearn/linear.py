@@ -20,12 +20,15 @@ from jaxsvm.sklearn.base import CheckedInput, RandomState, checked_weights
 from jaxsvm.sklearn.classifiers import checked_labels, class_factors
 from jaxsvm.validation import Checks, Matrix, Table, Vector
 
-_ENOUGH_STEPS = 1000  # no Newton or interior-point method needs more, and SMO's are far smaller
+# A `max_iter` of this or more sets no limit. Newton and interior-point methods need far fewer
+# steps, and an SMO step does much less work than one of LIBLINEAR's passes over the rows.
+_ENOUGH_STEPS = 1000
 
 
 class BaseLinear(CheckedInput):
     """What LinearSVC and LinearSVR share. `coef_` and `intercept_` are the whole model."""
 
+    loss: str
     tol: float
     fit_intercept: bool
     intercept_scaling: float
@@ -51,11 +54,8 @@ class BaseLinear(CheckedInput):
             self._check_parameters()
             X = self._checked_X(X, reset=True)
             weight = checked_weights(sample_weight, X.shape[0])
-            self._fit(
-                X,
-                self._checked_y(plain_labels(y)),
-                np.ones(X.shape[0]) if weight is None else weight,
-            )
+            weight = np.ones(X.shape[0]) if weight is None else weight
+            self._fit(X, self._checked_y(plain_labels(y)), weight)
         except BaseException:
             self.__dict__ = before
             raise
@@ -83,6 +83,8 @@ class BaseLinear(CheckedInput):
     def _check_parameters(self) -> None:
         if not isinstance(self.max_iter, numbers.Integral) or self.max_iter < 0:
             raise ValueError(f"max_iter must be a count, but is {self.max_iter!r}.")
+        if not isinstance(self.loss, str):
+            raise ValueError(f"loss must be a name, but is {self.loss!r}.")
         if self.dual not in ("auto", True, False):
             raise ValueError(f"dual must be 'auto', True or False, but is {self.dual!r}.")
         if not isinstance(self.fit_intercept, bool | np.bool_):
@@ -123,10 +125,8 @@ class BaseLinear(CheckedInput):
                 shortfall.message.partition(" Pass the model")[0] for shortfall in shortfalls
             ]
         weights = np.array(planes)
-        self.coef_, self.n_iter_ = (
-            np.ascontiguousarray(weights[:, :width]),
-            max(1, min(max(steps), self.max_iter)),
-        )
+        self.coef_ = np.ascontiguousarray(weights[:, :width])
+        self.n_iter_ = max(1, min(max(steps), self.max_iter))
         self.intercept_ = weights[:, -1] * self.intercept_scaling if self.fit_intercept else 0.0
         for message in messages[:1]:
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
@@ -146,7 +146,7 @@ class LinearSVC(ClassifierMixin, BaseLinear):
         multi_class: Only "ovr".
         dual, random_state: Accepted, and ignored: every fit reaches the same optimum.
         tol: A fit has converged if its KKT violation is at most twice this.
-        max_iter: The most Newton or interior-point steps. From 1,000 on it is no limit.
+        max_iter: The most steps of the solver. A value of 1,000 or more sets no limit.
     """
 
     def __init__(
@@ -208,13 +208,21 @@ class LinearSVC(ClassifierMixin, BaseLinear):
         self.classes_, factors = labels.array, np.ones(len(labels.values))
         if self.class_weight is not None:
             factors = class_factors(self.class_weight, self.classes_, np.bincount(index, weight))
-        problems: Iterable[tuple[Vector, Vector]] = [(index, weight * factors[index])]
-        if len(factors) > 2:  # LIBLINEAR weighs only the one class of each problem, not the rest
-            problems = (
-                (index == k, weight * np.where(index == k, factor, 1))
-                for k, factor in enumerate(factors)
-            )
-        self._solve(formulations.CSVC(self.C, loss=self.loss, fit_intercept=False), X, problems)
+        formulation = formulations.CSVC(self.C, loss=self.loss, fit_intercept=False)
+        has_weight = np.bincount(index, weight) * factors > 0
+        if len(factors) <= 2 or has_weight.sum() < 2:  # the fit refuses fewer than two classes
+            self._solve(formulation, X, [(index, weight * factors[index])])
+            return
+        # LIBLINEAR weighs only the one class of each problem, not the rest.
+        problems = (
+            (index == k, weight * np.where(index == k, factors[k], 1))
+            for k in np.flatnonzero(has_weight)
+        )
+        self._solve(formulation, X, problems)
+        if not has_weight.all():  # such a class scores -1 everywhere, as in `fit_svc`
+            coef, intercept = np.zeros((len(factors), X.shape[1])), np.full(len(factors), -1.0)
+            coef[has_weight], intercept[has_weight] = self.coef_, self.intercept_
+            self.coef_, self.intercept_ = coef, intercept
 
 
 class LinearSVR(RegressorMixin, BaseLinear):
@@ -225,7 +233,7 @@ class LinearSVR(RegressorMixin, BaseLinear):
     Args:
         dual, random_state: Accepted, and ignored: every fit reaches the same optimum.
         tol: A fit has converged if its KKT violation is at most twice this.
-        max_iter: The most Newton or interior-point steps. From 1,000 on it is no limit.
+        max_iter: The most steps of the solver. A value of 1,000 or more sets no limit.
     """
 
     def __init__(

@@ -93,7 +93,8 @@ class SVDD(OneClassSVM):
 
     `decision_function` is R² less the squared distance from the centre, in the kernel's feature
     space. The parameters and attributes are those of `OneClassSVM`, except that the kernel cannot
-    be "precomputed" or a function of two matrices.
+    be "precomputed" or a function of two matrices. With the linear kernel, `coef_` is twice the
+    centre.
     """
 
     def _formulation(self) -> formulations.Formulation:

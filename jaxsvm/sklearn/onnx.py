@@ -69,8 +69,6 @@ class ConvertsToOnnx:
         from jaxsvm.files.onnx.graph import Graph
         from jaxsvm.files.onnx.scoring import outputs_of
 
-        graph, dtype = (
-            Graph(prefix),
-            np.dtype(float if isinstance(rows.type, DoubleTensorType) else np.float32),
-        )
+        graph = Graph(prefix)
+        dtype = np.dtype(float if isinstance(rows.type, DoubleTensorType) else np.float32)
         return graph, outputs_of(savable(self), graph.named(rows.full_name), dtype)

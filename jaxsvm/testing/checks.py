@@ -76,7 +76,8 @@ def check_kkt(
         **fit: The other arguments of `kkt_violation`.
     """
     violation = kkt_violation(model, X, y, **fit)
-    _expect(violation < np.inf, "The coefficients break their bounds or their sum, or are NaN.")
+    faults = "break their bounds or their sum, are NaN, or have an intercept that should be 0"
+    _expect(violation < np.inf, f"The coefficients {faults}.")
     _expect(violation <= 2 * tol, f"The KKT violation is {violation:.3g}, above 2 * {tol:g}.")
 
 
@@ -106,7 +107,7 @@ def kkt_violation(
 
     Returns:
         LIBSVM's violation of the most violating pair, widened to take in the intercept, for the
-        worst binary problem. It is infinite if the coefficients are not feasible.
+        worst binary problem. It is infinite if the model is not feasible.
     """
     rounding = np.finfo(model.dual_coef.dtype).eps
     model, X = in_numpy(model), as_rows(X)
@@ -124,7 +125,10 @@ def kkt_violation(
             scores = X[rows] @ normals[index].astype(float)
         else:
             scores = _expand(model, X[rows], vectors[own != 0], own[own != 0], gram_function)
-        neg_gradient = target - scores - np.ravel(model.intercept)[index]
+        intercept = np.ravel(model.intercept)[index]
+        if intercept and own.any() and not fit_intercept:
+            return np.inf
+        neg_gradient = target - scores - intercept
         if model.task == "svdd":
             neg_gradient += _diagonal(model.kernel, X, gram_function)
         if is_squared := loss is not None and loss.startswith("squared"):

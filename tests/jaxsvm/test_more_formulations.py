@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import jaxsvm
 import reference
 from jaxsvm import decision_function
-from jaxsvm.kernels import RBF, Linear, Precomputed
+from jaxsvm.kernels import RBF, Linear, Precomputed, Sigmoid
 from jaxsvm.testing import check_kkt, overlapping_data, regression_data
 from tests.problems import KERNELS, clouds, data_for
 from tests.routes import fit, plan_for
@@ -153,6 +153,41 @@ def test_classes_probabilities_and_searches(kernel, multiclass):
     assert_allclose(grid.scores.ravel(), expected)
 
 
+@pytest.mark.parametrize("multiclass", ["ovo", "ovr"])
+@pytest.mark.parametrize("kernel", [RBF(0.5), Linear(), Precomputed()], ids=repr)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if "hinge" in name])
+def test_classes_without_weight_change_nothing(variant, kernel, multiclass):
+    X, settings = clouds(90)[0], VARIANTS[variant][1] | {"multiclass": multiclass, "tol": 1e-8}
+    labels, kept = np.arange(90) % 4, np.arange(90) % 4 > 1
+    points = rows = X[kept]
+    if kernel == Precomputed():
+        points, rows, X = rows @ X.T, rows @ rows.T, X @ X.T
+    model = jaxsvm.fit_svc(kernel, X, labels, sample_weight=kept, **settings)
+    alone = jaxsvm.fit_svc(kernel, rows, labels[kept], **settings)
+    assert (jaxsvm.predict(model, points) == jaxsvm.predict(alone, rows)).all()
+
+
+def test_a_traced_class_without_weight_loses(quick_compilation):
+    X, labels = clouds(24)[0], np.arange(24) % 3
+    settings = {"loss": "squared_hinge", "fit_intercept": False}
+    svc = functools.partial(jaxsvm.fit_svc, RBF(0.5), X, labels, **settings)
+    model = jax.jit(lambda weight: svc(sample_weight=weight))(1.0 * (labels > 0))
+    assert_allclose(model.intercept, [-1, -1, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_squared_loss_without_an_optimum_does_not_converge(fit_intercept):
+    X, y = clouds()
+    with pytest.warns(jaxsvm.ConvergenceWarning):
+        jaxsvm.fit_svc(Sigmoid(2.0), X, y, 10, loss="squared_hinge", fit_intercept=fit_intercept)
+
+
+def test_the_check_notices_an_intercept():
+    X, y = clouds()
+    with pytest.raises(AssertionError, match="intercept"):
+        check_kkt(jaxsvm.fit_svc(RBF(), X, y), X, y, fit_intercept=False)
+
+
 def test_what_the_parameters_mean():
     X, y = data("quantile", 500)
     for quantile in (0.1, 0.9):
@@ -172,6 +207,16 @@ def test_what_the_parameters_mean():
         (lambda X, y: jaxsvm.fit_quantile(RBF(), X, y, quantile=1), "quantile must be below 1"),
         (lambda X, y: jaxsvm.fit_svdd(Precomputed(), X @ X.T), "Precomputed"),
         (lambda X, y: jaxsvm.fit_nystroem(jaxsvm.fit_svdd, RBF(), X), "fit_one_class"),
+        (
+            lambda X, y: jaxsvm.fit_nystroem(functools.partial(jaxsvm.fit_svdd), RBF(), X),
+            "fit_one_class",
+        ),
+        (
+            lambda X, y: jaxsvm.fit_nystroem(
+                functools.partial(jaxsvm.fit_svc), RBF(), X, y + (X[:, 0] > 0)
+            ),
+            "only multiclass='ovr'",
+        ),
     ],
 )
 def test_what_is_refused(call, message):

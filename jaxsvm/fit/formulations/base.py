@@ -15,7 +15,7 @@ from jaxsvm.backend.pytree import PyTree, static
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.solver.qp import QP, net
 from jaxsvm.solver.result import Goal, Solution
-from jaxsvm.status import FitInfo
+from jaxsvm.status import FitInfo, Status
 from jaxsvm.validation import Checks
 
 
@@ -24,6 +24,11 @@ class Formulation(PyTree):
 
     task: ClassVar[str]
     sides: ClassVar[int] = 1  # variables for each row
+
+    @property
+    def is_squared(self) -> bool:
+        """Whether the loss is squared."""
+        return False
 
     @property
     def is_plain(self) -> bool:
@@ -88,7 +93,7 @@ class WithCost(Formulation):
         if not self.is_squared:
             return cost_bound(self.C, weight)
         # A coefficient is 2 C weight error. No row's loss exceeds that of the whole model w = 0, so
-        # this bound is never met. At a weight of 0 only its derivative matters.
+        # the optimum is at most half this bound. At a weight of 0 only its derivative matters.
         xp, total = namespace(self, y, weight), (weight * (y * y + 1)).sum(-1, keepdims=True)
         never_met = stop_gradient(4 * self.C * xp.sqrt(weight * total))
         return xp.where(weight > 0, never_met, 2 * self.C * weight)
@@ -106,6 +111,11 @@ class Fitted(NamedTuple):
 def read(formulation: Formulation, qp: QP, goal: Goal, solution: Solution) -> Fitted:
     intercept, factor = formulation.read(qp, goal, solution)
     info = solution.info.replace(kkt_violation=solution.info.kkt_violation * factor)
+    if formulation.is_squared:
+        # Only an indefinite kernel reaches the bounds that stand in for none. That is no optimum.
+        xp, size = namespace(qp, solution), abs(net(solution.coef))
+        at_bound = (size > 0.99 * xp.maximum(qp.upper, -qp.lower).max(-2)).any(-1)
+        info = info.replace(code=xp.where(at_bound & info.usable, Status.STALLED.value, info.code))
     factor = namespace(factor).asarray(factor)[..., None] if np.ndim(factor) else factor
     weights = None if solution.weights is None else solution.weights * factor
     return Fitted(net(solution.coef) * factor, intercept, weights, info)

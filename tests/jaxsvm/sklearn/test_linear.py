@@ -71,6 +71,14 @@ def test_other_objectives_are_refused_by_name(setting):
         LinearSVC(**setting).fit(X, NOISY > 1)
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_class_without_weight_keeps_its_column(fit_intercept):
+    y, model = np.arange(300) % 3, LinearSVC(fit_intercept=fit_intercept)
+    alone = model.fit(X[y > 0], y[y > 0]).decision_function(X)
+    scores = model.fit(X, y, y > 0).decision_function(X)
+    assert_allclose(scores, np.c_[-np.ones(300), -alone, alone], atol=1e-6)
+
+
 def test_too_few_steps_warn():
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         assert LinearSVC(max_iter=1).fit(X, NOISY > 1).n_iter_ == 1
