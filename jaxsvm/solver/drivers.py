@@ -16,6 +16,7 @@ from jaxsvm.backend.tiling import map_batch
 from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
+from jaxsvm.kernels.precomputed import Augmented
 from jaxsvm.solver import batched, decomposition, lagrangian, small
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.interior import gram, linear, tall
@@ -61,6 +62,9 @@ class Solver:
             )
             given = own_qp, *_resumed(own_qp, own_goal, earlier)
             later = member(solver.solve(*add_axis(given)), 0)
+            if isinstance(kernel := self.dataset.kernel, Augmented) and earlier.weights is not None:
+                X = cast(Rows, kernel.X)  # a squared loss has gone on with its Gram matrix
+                later = later._replace(weights=rmatvec(X, net(later.coef)[: len(X)]))
             solution = with_members(solution, index, better(earlier, later))
         return solution
 

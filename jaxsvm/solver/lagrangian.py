@@ -159,7 +159,7 @@ def advance(problem: Problem, state: State, budget: Scalar, _stage: int | None) 
     gain = _gain(problem)
     penalty, damping = _diagonals(problem, matrix)
     constant = xp.concatenate([-qp.total.sum() * origin, qp.total])[: len(penalty)]
-    most_steps = _MOST_STEPS * (1 if gain is None else 10)  # a squared loss has no fallback
+    most_steps = _MOST_STEPS * (1 if gain is None else 10)  # a squared loss may have no fallback
     limit, zero = xp.minimum(goal.max_steps, most_steps), 0 * state.work
     usual = 0.5 if problem.plan.is_iterative else _ACCURACY  # inexact steps gain digits slowly
     tol = goal.inner_tol * (1e-3 if problem.plan.accuracy < 1 else usual)
@@ -316,6 +316,8 @@ def _judge(problem: Problem, state: State, coef: Array, unknowns: Array) -> Solu
     )
     info = solution.info
     short = (info.code != 0) | (info.kkt_violation > problem.goal.inner_tol)
+    if data.ridge is not None:  # whose fallback is too costly for anything but a stall
+        short = last.done & (info.code == Status.STALLED.value)
     return solution._replace(
         weights=weights, sensitivity=absolute(scores).max(), needs_fallback=short
     )

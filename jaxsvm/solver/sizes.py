@@ -12,6 +12,7 @@ from jaxsvm.solver.plan import AUTO, COPIES, MANY, AlgorithmName, Plan, Precisio
 
 # Each size of Newton step takes a second to compile, and under a transform one must serve.
 _COMPILED_NEWTON_SIZES, _TRACED_NEWTON_SIZE = (512, 1024, 1280, 1536, 2048, 2560, 3072, 4096), 1536
+_GRAM_ROWS = 4096  # the most whose Gram matrix a fallback factorises
 
 
 def part_size(rows: int, features: int) -> int:
@@ -188,7 +189,11 @@ def _linear(plan: Plan, _: Kernel, shape: Shape, __: Settings) -> Plan:
 
 def _lagrangian(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     steps = 1e8 // (shape.rows * (shape.features + 100))  # in a tenth of a second
-    fallback = _fallback("linear", plan, kernel, shape, settings) if is_linear(kernel) else None
+    fallback = None
+    if is_linear(kernel):
+        fallback = _fallback("linear", plan, kernel, shape, settings)
+    elif shape.rows <= _GRAM_ROWS and COPIES * 8 * shape.rows**2 <= plan.memory:  # a squared loss
+        fallback = _fallback("interior", plan, kernel, shape, settings)
     is_iterative = plan.engine == "numpy" and shape.is_wide
     return plan.changed(first_budget=max(steps, 1.0), fallback=fallback, is_iterative=is_iterative)
 

@@ -1,10 +1,12 @@
-"""The augmented Lagrangian method on a squared loss, which has no fallback."""
+"""The augmented Lagrangian method on a squared loss."""
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jaxsvm
 from jaxsvm.kernels import Linear
+from jaxsvm.solver import lagrangian
 from jaxsvm.solver.monitor import Pace
 from jaxsvm.testing import check_kkt
 
@@ -30,3 +32,14 @@ def test_large_entries_converge(where, size, fit_intercept):
     model = jaxsvm.fit_svr(Linear(), rows, Y, **settings)
     assert model.info.converged
     check_kkt(model, rows, Y, **settings)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
+def test_wide_rows_of_uneven_scales_go_on_with_the_gram_matrix(form, fit_intercept, monkeypatch):
+    monkeypatch.setattr(lagrangian, "_MOST_STEPS", 1)  # which only brings the stall forward
+    rows, y = form(X.reshape(50, 200) * np.logspace(-2, 4, 200)), Y[:50]
+    settings = {"loss": LOSS, "fit_intercept": fit_intercept}
+    model = jaxsvm.fit_svr(Linear(), rows, y, **settings)
+    assert model.info.converged
+    check_kkt(model, rows, y, **settings)
