@@ -42,7 +42,8 @@ _MESSAGES = {
     Status.INTERRUPTED: f"The fit was interrupted. {_RESUME}.",
     Status.STALLED: (
         "The fit did not converge: the problem is too ill-conditioned for float64 at this tol. "
-        "Scale the features, or lower C, gamma or the degree."
+        "Scale the features, or lower C, gamma or the degree. A squared loss also needs a positive "
+        "semidefinite kernel."
     ),
     Status.NOT_SEPARABLE: (
         "This kernel cannot separate the classes, or keep every target within epsilon, so there is "

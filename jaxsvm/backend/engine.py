@@ -59,7 +59,7 @@ def namespace(*trees: Tree) -> ModuleType:
 
 def while_loop(goes_on: Callable[[_T], Condition], body: Callable[[_T], _T], carry: _T) -> _T:
     if is_traced(*carry) if isinstance(carry, tuple) else is_traced(carry):
-        return lax.while_loop(goes_on, body, varying_like(carry))
+        return lax.while_loop(goes_on, _typed_like(carry, body), varying_like(carry))
     while goes_on(carry):
         carry = body(carry)
     return carry
@@ -69,7 +69,9 @@ def fori_loop(
     start: Scalar | np.integer, stop: Scalar, body: Callable[[Array, _T], _T], carry: _T
 ) -> _T:
     if is_traced(stop, carry):
-        return lax.fori_loop(start, stop, body, varying_like(carry, stop))
+        return lax.fori_loop(
+            start, stop, _typed_like((carry, stop), body), varying_like(carry, stop)
+        )
     for index in np.arange(int(start), int(stop)):
         carry = body(index, carry)  # type: ignore[arg-type]
     return carry
@@ -122,16 +124,20 @@ def cond(
     condition: Condition, if_true: Callable[..., _T], if_false: Callable[..., _T], *args: Tree
 ) -> _T:
     if isinstance(condition, Tracer):
-        branches = (
-            lambda *args, branch=branch: varying_like(branch(*args), condition)
-            for branch in (if_true, if_false)
-        )
+        branches = (_typed_like(condition, branch) for branch in (if_true, if_false))
         return lax.cond(condition, *branches, *args)
     return if_true(*args) if condition else if_false(*args)
 
 
 def switch(index: Scalar, branches: Sequence[Callable[..., _T]], *args: Tree) -> _T:
-    return lax.switch(index, branches, *args) if is_traced(index) else branches[int(index)](*args)
+    if not is_traced(index):
+        return branches[int(index)](*args)
+    return lax.switch(index, [_typed_like(index, branch) for branch in branches], *args)
+
+
+def _typed_like(other: Tree, function: Callable[..., _T]) -> Callable[..., _T]:
+    """Inside `shard_map`, all turns of a loop and all branches must vary alike."""
+    return lambda *args: varying_like(function(*args), other)
 
 
 def choose(condition: Condition, chosen: _T, other: _T) -> _T:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.engine import fori_loop, is_traced, namespace
 from jaxsvm.backend.types import Array, Scalar
 
 # OpenBLAS wakes its own threads from this many multiplications, and they then spin for a tenth of
@@ -148,7 +148,7 @@ def _by_library(K: Array, ridge: Scalar) -> Array:
 def _inverse_cholesky_by_panels(K: Array, ridge: Scalar) -> Array:
     """By XLA's own products: after a LAPACK call, spinning BLAS threads would halve its speed."""
     size, panels = len(K), -(-len(K) // _PANEL)
-    K, W = jnp.pad(K, (0, panels * _PANEL - size)), jnp.zeros((0, 0), K.dtype)
+    K, W = jnp.pad(K, (0, panels * _PANEL - size)), jnp.zeros_like(K, shape=(0, 0))
     index = jnp.arange(_PANEL)
 
     def eliminate(j: Array, both: Array) -> Array:
@@ -162,7 +162,7 @@ def _inverse_cholesky_by_panels(K: Array, ridge: Scalar) -> Array:
         factor = matmul(rows, W.T)
         schur = lax.dynamic_slice_in_dim(rows, start, _PANEL, 1) - matmul(factor, factor.T)
         identity = jnp.eye(_PANEL, dtype=K.dtype)
-        both = lax.fori_loop(0, _PANEL, eliminate, jnp.hstack([schur + ridge * identity, identity]))
+        both = fori_loop(0, _PANEL, eliminate, jnp.hstack([schur + ridge * identity, identity]))
         own = (start + index)[:, None] == jnp.arange(len(W))[None]
         return lax.dynamic_update_slice(
             W, matmul(both[:, _PANEL:], own - matmul(factor, W)), (start, 0)
@@ -172,7 +172,7 @@ def _inverse_cholesky_by_panels(K: Array, ridge: Scalar) -> Array:
     for stage in range(1, _STAGES + 1):
         done, end = len(W) // _PANEL, panels * stage // _STAGES
         if end > done:
-            W = lax.fori_loop(done, end, add_panel, jnp.pad(W, (0, (end - done) * _PANEL)))
+            W = fori_loop(done, end, add_panel, jnp.pad(W, (0, (end - done) * _PANEL)))
     return W[:size, :size]
 
 
@@ -189,7 +189,7 @@ def add_matrix_rows(
     def add(tile: Array, total: Array) -> Array:
         return total + sum(matrix[rows[tile, k]] * weights[tile, k] for k in range(reads))
 
-    return lax.fori_loop(jnp.int32(0), -(-count // reads), add, total)
+    return fori_loop(jnp.int32(0), -(-count // reads), add, total)
 
 
 def submatrix(matrix: Array, rows: Array, columns: Array) -> Array:

@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxsvm.backend import forks
 from jaxsvm.backend.engine import any_in_batch
-from jaxsvm.backend.sharding import by_shards, without_checks
+from jaxsvm.backend.sharding import by_shards, varying_like
 from jaxsvm.backend.types import Tree
 
 _Arguments = ParamSpec("_Arguments")
@@ -84,7 +84,7 @@ def in_float64(
     @custom_vmap
     def wrapped(*args: Tree) -> Tree:
         with float64():
-            return without_checks(function, *args)
+            return function(*varying_like(args))
 
     @wrapped.def_vmap
     def _(_size: int, batched: list[Tree], *args: Tree) -> tuple[Tree, Tree]:

@@ -1,7 +1,7 @@
 """Arrays that the caller has spread over devices, inside `shard_map` or on a mesh's explicit axes.
 
-JAX puts both in an array's type, and then checks every loop and slice against it. So the work on
-each device is done inside a `shard_map` of our own, where the types are plain again.
+JAX puts both in an array's type, and then checks every loop and slice against it. So loops in a
+caller's `shard_map` cast what they carry, and work on explicit axes gets a `shard_map` of our own.
 """
 
 import contextlib
@@ -41,17 +41,6 @@ def varying_like(tree: _T, *others: Tree) -> _T:
     return _varying_over(_varying_axes((tree, others)), tree)
 
 
-def without_checks(function: Callable[..., _T], *args: Tree) -> _T:
-    """`function(*args)`, which is never differentiated, without `shard_map`'s checks of types."""
-    if not (axes := get_abstract_mesh().manual_axes and _varying_axes(args)):
-        return function(*args)
-    manual, whole = set(get_abstract_mesh().manual_axes), PartitionSpec()
-    unchecked = jax.shard_map(
-        function, in_specs=whole, out_specs=whole, axis_names=manual, check_vma=False
-    )
-    return _varying_over(axes, unchecked(*args))
-
-
 def _mesh(tree: Tree) -> AbstractMesh | None:
     """The mesh with explicit axes that any leaf is on."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in _tracers(tree))
@@ -89,8 +78,13 @@ def sharded_like(tree: _T, leader: Array) -> _T:
     if _mesh(leader) is None:
         return tree
     with in_mesh_of(leader):
-        either = jnp.isnan(leader).any()
-        return jax.tree.map(lambda leaf: jnp.where(either, leaf, leaf), tree)
+        zero = 0 * jnp.isnan(leader).any()
+
+        def tied(leaf: Array) -> Array:
+            dtype = jax.typeof(leaf).dtype
+            return leaf + zero.astype(dtype) if jnp.issubdtype(dtype, jnp.number) else leaf
+
+        return jax.tree.map(tied, tree)
 
 
 def by_shards(function: Callable[[Tree, Tree], _T], rows: Tree, shared: Tree) -> _T:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.backend.engine import is_traced
+from jaxsvm.backend.engine import fori_loop, is_traced
 from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.sparse_rows import SEGMENT, SparseRows, ranges
 from jaxsvm.backend.types import Array
@@ -83,7 +83,7 @@ def normal_matrix(X: SparseRows, weight: Array) -> Array:
             places = columns[:, :, None] * X.width + X.columns[start + k][:, None, :]
             return _add_at(normal, places, values[:, :, None] * others[:, None, :])
 
-        return lax.fori_loop(jnp.int32(0), count.max(), add_pairs, normal)
+        return fori_loop(jnp.int32(0), count.max(), add_pairs, normal)
 
     # Small chunks, because each takes as many turns as its longest row has segments.
     return fold(X, add, jnp.zeros(X.width**2, weight.dtype), 16).reshape(X.width, X.width)
@@ -110,7 +110,7 @@ def _add_sparse_products(
         table = fold(block, fill, jnp.zeros((capacity + 1, len(block)), block.dtype))
         return _add_products(total, Z, table, lambda columns: _take(slot, columns))
 
-    return lax.fori_loop(jnp.int32(0), -(-rank[-1] // capacity), add_part, total)
+    return fori_loop(jnp.int32(0), -(-rank[-1] // capacity), add_part, total)
 
 
 def _add_products(
@@ -156,7 +156,7 @@ def fold(
         values = jnp.where((places < ends[-1])[:, None], X.values[segments], 0)
         return add(total, rows, X.columns[segments], values)
 
-    return lax.fori_loop(
+    return fori_loop(
         jnp.zeros_like(ends[0]), -(-ends[-1] // size), add_chunk, varying_like(total, X)
     )
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.backend.arrays import add_entries, aligned_empty, map_rows, take
-from jaxsvm.backend.engine import is_traced, map_members, member, unstack
+from jaxsvm.backend.engine import fori_loop, is_traced, map_members, member, unstack
 from jaxsvm.backend.linalg import NARROW
 from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.sparse_rows import is_sparse
@@ -131,7 +131,7 @@ def add_to_rows(
         rows = take(order, places)
         return add_entries(totals, jnp.where(places < stop, rows, len(totals)), function(rows))
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(-(-(stop - start) // height)), add, totals)
+    return fori_loop(jnp.int32(0), jnp.int32(-(-(stop - start) // height)), add, totals)
 
 
 def sum_over(
@@ -150,7 +150,7 @@ def sum_over(
     def add(tile: Array, total: Array) -> Array:
         return total + function(tile * tiles.width + lax.iota(jnp.int32, tiles.width))
 
-    return lax.fori_loop(jnp.int32(0), -(-count // tiles.width), add, zero)
+    return fori_loop(jnp.int32(0), -(-count // tiles.width), add, zero)
 
 
 def sum_tiles(

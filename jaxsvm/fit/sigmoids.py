@@ -130,7 +130,7 @@ def _shared(
     share = divide(share, share.sum())
     target = problems.target
     if strategy == "ovo":
-        # Smoothing by a pair's own few rows would make the coupling too timid to follow the votes.
+        # Smoothing by a pair's own few rows would make the coupling too flat to follow the votes.
         half = (weight > 0).sum(dtype=weight.dtype) / 2
         target = _smoothed(problems.positive, half, half)
     if strategy == "ovr":
@@ -205,7 +205,7 @@ def _inverse_deviation(variance: Array, square: Array) -> Array:
 
 
 def sharpen(calibration: Array, scores: Array, y: Array, weight: Array, strategy: str) -> Array:
-    """Scale all logits by one factor, since combining many smoothed sigmoids is too timid.
+    """Scale all logits by one factor, since combining many smoothed sigmoids is underconfident.
 
     These scores have a column for every problem. The factor is a mean weighted by held-out
     likelihood, which stays finite on separable classes.

@@ -102,6 +102,7 @@ def kernel_product(
     X: AnyRows,
     Z: AnyRows,
     coef: Array,
+    allowed: Scalar,
     tiles: Tiling,
     counts: tuple[Scalar, Scalar] | None = None,
 ) -> Array:
@@ -109,7 +110,7 @@ def kernel_product(
     origin, (rows, count) = origin_of(Z, X), counts or (None, None)
     columns = blocks.features(kernel, Z, origin)
     shape = (len(X), len(coef)) if counts is None else tiles[:2]  # the caller expects few tiles
-    tolerance = unless_small(tolerance_for(coef), X, *shape, origin)
+    tolerance = unless_small(allowed, X, *shape, origin)
 
     def of_tile(tile: AnyRows) -> Array:
         left = blocks.features(kernel, tile, origin)

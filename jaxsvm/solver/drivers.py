@@ -6,9 +6,16 @@ from typing import cast
 
 import jax
 import numpy as np
-from jax import lax
 
-from jaxsvm.backend.engine import add_axis, cond, map_members, member, namespace, with_members
+from jaxsvm.backend.engine import (
+    add_axis,
+    cond,
+    map_members,
+    member,
+    namespace,
+    while_loop,
+    with_members,
+)
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.placement import InPlace, OnMesh
 from jaxsvm.backend.precision import rarely
@@ -154,7 +161,7 @@ def solve_at_once(problem: Problem, start: Start, cache: Tree = None) -> Solutio
         state, cache, progress, _ = _advance(problem, *carry[:2], math.inf, None)
         return state, cache, progress.done
 
-    state = lax.while_loop(
+    state = while_loop(
         lambda carry: ~cast(Array, carry[2]), advance, (state, cache, progress.done)
     )[0]
     return ALGORITHMS[problem.plan.algorithm].finish(problem, state)

@@ -20,7 +20,15 @@ from jax import lax
 
 from jaxsvm.backend import compiled
 from jaxsvm.backend.arrays import diagonal_of, reduce_all, to_numpy
-from jaxsvm.backend.engine import any_in_batch, is_traced, map_members, stack, unstack
+from jaxsvm.backend.engine import (
+    any_in_batch,
+    fori_loop,
+    is_traced,
+    map_members,
+    stack,
+    unstack,
+    while_loop,
+)
 from jaxsvm.backend.threads import map_in_threads
 from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.solver import smo_numpy
@@ -228,10 +236,10 @@ def _compiled(
     first = coef.ravel(), sets_of(coef.ravel(), _whole), neg_gradient, scalars
 
     def loop(body: Callable) -> Callable:
-        return functools.partial(lax.while_loop, lambda carry: any_in_batch(carry[-1][0] > 0), body)
+        return functools.partial(while_loop, lambda carry: any_in_batch(carry[-1][0] > 0), body)
 
     def several_steps(carry: tuple) -> tuple:
-        return lax.fori_loop(0, _GPU_STEPS, lambda _, carry: step(carry), carry)
+        return fori_loop(0, _GPU_STEPS, lambda _, carry: step(carry), carry)
 
     last, *_, scalars = lax.platform_dependent(first, cuda=loop(several_steps), default=loop(step))
     return last.reshape(coef.shape), scalars[1]

@@ -100,7 +100,7 @@ def test_sparse_rows_with_a_date(tmp_path):
 
 
 def test_sparse_rows_with_large_values_in_many_columns():
-    X = scipy.sparse.random_array((30, 500), density=0.1, rng=0).toarray() * 1e9
+    X = scipy.sparse.random_array((30, 500), density=0.1, random_state=0).toarray() * 1e9
     X = np.vstack([X, X + (X > 0) * np.random.default_rng(0).normal(size=X.shape)])
     assert_allclose(gram(RBF(0.02), scipy.sparse.csr_array(X)), rbf(0.02)(X, X), atol=1e-10)
 

@@ -93,7 +93,7 @@ def test_every_algorithm_and_a_warm_start(variant, name, route, tmp_path):
 def test_sparse_rows(variant, kernel, rows):
     task, settings = VARIANTS[variant]
     (X, y), rng = data(task, rows), np.random.default_rng(0)
-    words = scipy.sparse.random_array((rows, 20_000), density=5e-4, rng=rng) / 3
+    words = scipy.sparse.random_array((rows, 20_000), density=5e-4, random_state=rng) / 3
     X = scipy.sparse.hstack([X, words]).tocsr()
     check_kkt(fitted(task, kernel, X, y, **settings), X, y, **settings)
 
@@ -222,3 +222,14 @@ def test_what_the_parameters_mean():
 def test_what_is_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(*clouds())
+
+
+@pytest.mark.parametrize("task", ["nu_svc", "nu_svr"])
+def test_nu_fits_of_wide_rows_have_a_gradient(task, x64, quick_compilation):
+    X, y = clouds(30, features=20)
+
+    def intercept(gamma):
+        return fit(task, RBF(gamma), X, y, tol=1e-9).intercept
+
+    difference = (intercept(0.05 + 1e-6) - intercept(0.05 - 1e-6)) / 2e-6
+    assert jax.jit(jax.grad(intercept))(0.05) == pytest.approx(difference, rel=1e-3)

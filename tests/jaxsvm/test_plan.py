@@ -96,7 +96,7 @@ def test_numpy_input_compiles_nothing(name, rows, compilations):
 def test_nor_do_the_other_kinds_of_fit(compilations):
     for task in TASKS:
         jaxsvm.predict(fit(task, RBF(), *data_for(task), **PARAMETERS[task]), X)
-    sparse = scipy.sparse.random_array((300, 9000), density=0.002, rng=0)
+    sparse = scipy.sparse.random_array((300, 9000), density=0.002, random_state=0)
     for kernel in RBF(), Linear():
         jaxsvm.predict(jaxsvm.fit_svc(kernel, sparse, np.arange(300) % 2), sparse)
     jaxsvm.predict(jaxsvm.fit_svc(Precomputed(), X @ X.T, y), X @ X.T)

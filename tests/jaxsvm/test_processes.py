@@ -49,7 +49,7 @@ import multiprocessing, jax, numpy as np, scipy.sparse, jaxsvm
 from jaxsvm.kernels import RBF, Laplacian, Linear, Polynomial
 X = np.random.default_rng(0).normal(size=(1500, 3))
 y = X[:, 0] * X[:, 1] > 0
-rows = scipy.sparse.random_array((1500, 900), density=0.01, rng=0)
+rows = scipy.sparse.random_array((1500, 900), density=0.01, random_state=0)
 
 def work():
     cases = [(RBF(), X), (Laplacian() + Polynomial(), X), (Linear(), X), (RBF(), rows)]

@@ -24,6 +24,9 @@ IN_WORKER = os.environ.get("JAX_NUM_CPU_DEVICES") == "4"
 XS, YS = (np.float32(part) for part in zip(*(clouds(24, seed) for seed in range(8)), strict=True))
 ROWS = np.float32(clouds(9000)[0])
 on_four = pytest.mark.skipif(not IN_WORKER, reason="the first test runs it on four devices")
+needs_sharded_vmap = pytest.mark.skipif(
+    jax.__version_info__ < (0, 10, 2), reason="JAX cannot batch a select of sharded arrays"
+)
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
@@ -100,6 +103,7 @@ def test_the_gradient_of_sharded_scores_and_products(mesh):
 
 
 @on_four
+@needs_sharded_vmap
 def test_members_of_a_vmap_stay_on_their_devices(mesh):
     fits = jax.vmap(lambda X, y: jaxsvm.fit_svc(RBF(), X, y, C=2.0))
     models = without_traffic(fits, spread(mesh, XS), spread(mesh, YS))
@@ -109,6 +113,7 @@ def test_members_of_a_vmap_stay_on_their_devices(mesh):
 
 
 @on_four
+@needs_sharded_vmap
 def test_gradients_through_sharded_fits_mask_a_failure(mesh):
     def losses(C, XS, YS):
         values = jax.vmap(scores, (0, 0, None))(XS, YS, C)
@@ -161,3 +166,26 @@ def test_the_mesh_option_inside_set_mesh(mesh):
             jaxsvm.fit_svc(RBF(), X, y, C=2.0, mesh=mesh), X, mesh=mesh
         )
     assert_allclose(found, scores(X, y), atol=5e-3)
+
+
+WIDE = scipy.sparse.random_array((1200, 5000), density=0.002, random_state=0)
+LARGE_FITS = {
+    "shrinking": lambda C: jaxsvm.fit_svc(RBF(), *clouds(5000), C=C),
+    "cached": lambda C: jaxsvm.fit_nu_svr(Laplacian(), *clouds(600, features=200), C=C),
+    "sparse": lambda C: jaxsvm.fit_svc(RBF(), WIDE, clouds(1200)[1], C=C),
+    "sparse linear": lambda C: jaxsvm.fit_svc(Linear(), WIDE, clouds(1200)[1], C=C),
+    "wide linear": lambda C: jaxsvm.fit_svr(Linear(), *clouds(300, features=400), C=C),
+    "squared": lambda C: jaxsvm.fit_svc(
+        KERNELS["custom"](0.5)[0], *clouds(), C=C, loss="squared_hinge"
+    ),
+}
+
+
+@on_four
+@pytest.mark.parametrize("name", LARGE_FITS)
+def test_every_route_and_its_gradient_pass_the_checks_of_shard_map(name, mesh):
+    def slope(C):
+        return jax.grad(lambda C: LARGE_FITS[name](C[0]).intercept)(C)
+
+    mapped = jax.shard_map(slope, mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+    assert jax.eval_shape(mapped, spread(mesh, np.ones(2), "a")).shape == (2,)

@@ -80,7 +80,7 @@ def test_bad_input_is_named(settings, message):
 
 
 def test_sparse_rows_refuse_a_gamma_for_each_feature():
-    wide = scipy.sparse.random_array((SMALL, 20_000), density=1e-3, rng=0)
+    wide = scipy.sparse.random_array((SMALL, 20_000), density=1e-3, random_state=0)
     with pytest.raises(ValueError, match="dense rows"):
         tune(RBF(np.ones(20_000)), wide, THREE)
 

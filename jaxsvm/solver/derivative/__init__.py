@@ -106,7 +106,9 @@ def _solve_jvp(plan: Plan, _: bool, primals: tuple, tangents: tuple) -> tuple[tu
     d_free, d_bias = unpack(lax.custom_linear_solve(system, right, inverse, symmetric=True))
     if len(qp.total) > 1:  # the free variables of one group move the anchors of the other
         rows = cast(Array, (anchors > 0).any((0, 1)))
-        d_gradient -= product(kernel, X, rows, free.any(0), d_free.sum(0))[None]
+        d_gradient -= product(
+            kernel, X, rows, free.any(0), d_free.sum(0), like=lax.stop_gradient(coef).sum(0)
+        )[None]
     d_bias = jnp.where(has_free, d_bias, (anchors * d_gradient[None]).sum((1, 2)))
 
     d_coef, d_bias, d_objective = (

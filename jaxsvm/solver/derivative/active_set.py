@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxsvm.backend import compiled
 from jaxsvm.backend.arrays import largest, marked_first, row_sums, take
+from jaxsvm.backend.engine import cond, while_loop
 from jaxsvm.backend.tiling import Tiling
-from jaxsvm.backend.types import Array
+from jaxsvm.backend.types import Array, Scalar
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.split_rows import AnyRows
-from jaxsvm.kernels.tiles import kernel_product
+from jaxsvm.kernels.tiles import kernel_product, tolerance_for
 from jaxsvm.solver.derivative import free_system
 from jaxsvm.solver.qp import QP, biases, violations
 from jaxsvm.solver.result import Solution
@@ -102,7 +102,7 @@ def polish(
             return jnp.clip(coef + change, qp.lower, qp.upper)
 
         stops = exact | (old.steps == _STEPS) | (moves.sum() > free_system.quick_size(memory))
-        new = lax.cond(stops, lambda: coef, newton)
+        new = cond(stops, lambda: coef, newton)
         rows, pending = jnp.ones_like(near), row_sums(new - coef)
         return _Iterate(new, scores, rows, pending, bias, violation, exact, old.steps + 1)
 
@@ -120,7 +120,7 @@ def polish(
         jnp.asarray(False),
         jnp.int32(0),
     )
-    last = lax.while_loop(unfinished, step, first)
+    last = while_loop(unfinished, step, first)
     gain = (last.coef - solution.coef) * (first_gradient + qp.linear_term - last.scores[None]) / 2
     violation = jnp.maximum(last.violation, 0)
     polished = solution._replace(
@@ -135,18 +135,28 @@ def polish(
     return jax.tree.map(functools.partial(jnp.where, last.exact), polished, solution), last.exact
 
 
-def product(kernel: Kernel, X: AnyRows, rows: Array, columns: Array, c: Array) -> Array:
-    """Kc, right on the marked rows, for a c that only matters on the marked columns."""
-    return compiled.trace(_product, kernel, X, rows, columns, c)
+def product(
+    kernel: Kernel, X: AnyRows, rows: Array, columns: Array, c: Array, like: Array | None = None
+) -> Array:
+    """Kc on the marked rows, for a c that is zero, or does not matter, outside the marked columns.
+
+    Its accuracy suits a vector `like` c. Give one if c is a tangent, in which it must be linear.
+    """
+    tolerance = tolerance_for(c if like is None else like)
+    return compiled.trace(_product, kernel, X, rows, columns, c, tolerance)
 
 
-def _product(kernel: Kernel, X: AnyRows, rows: Array, columns: Array, c: Array) -> Array:
+def _product(
+    kernel: Kernel, X: AnyRows, rows: Array, columns: Array, c: Array, tolerance: Scalar
+) -> Array:
     tiles = Tiling(min(len(c), 128), min(len(c), 512))  # the marked rows are usually few
     if len(c) <= tiles.height:
-        return kernel_product(kernel, X, X, c, tiles)
+        return kernel_product(kernel, X, X, c, tolerance, tiles)
     (row_order, n_rows), (column_order, n_columns) = marked_first(rows), marked_first(columns)
     left, right = take(X, row_order), take(X, column_order)
-    sums = kernel_product(kernel, left, right, c[column_order], tiles, (n_rows, n_columns))
+    sums = kernel_product(
+        kernel, left, right, c[column_order], tolerance, tiles, (n_rows, n_columns)
+    )
     return jnp.zeros_like(c).at[row_order].set(sums, unique_indices=True)
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsvm.backend.engine import cond, fori_loop
 from jaxsvm.backend.linalg import cholesky_solve, matmul, solve_lower
 from jaxsvm.backend.types import Array
 
@@ -31,22 +32,22 @@ def factorise(tiles: jax.Array, count: Array, addend: Callable[[Array, Array], j
     def column(j: Array, tiles: Array) -> Array:
         def row(i: Array, carry: tuple[Array, tuple[Array, Array]]) -> tuple:
             tiles, pivot = carry
-            block = lax.fori_loop(
+            block = fori_loop(
                 0,
                 j,
                 lambda k, block: block - matmul(_at(tiles, k, i), _at(tiles, k, j).T),
                 _at(tiles, j, i) + addend(i, j),
             )
-            lower, inverse = pivot = lax.cond(i == j, on_diagonal, lambda _: pivot, block)
+            lower, inverse = pivot = cond(i == j, on_diagonal, lambda _: pivot, block)
             # An explicit inverse needs one step of refinement to be as stable as substitution.
             part = matmul(block, inverse)
             part += matmul(block - matmul(part, lower.T), inverse)
             part = jnp.where(i == j, lower, part)[None, None]
             return lax.dynamic_update_slice(tiles, part, (j, i, 0 * i, 0 * i)), pivot
 
-        return lax.fori_loop(j, count, row, (tiles, (identity, identity)))[0]
+        return fori_loop(j, count, row, (tiles, (identity, identity)))[0]
 
-    return lax.fori_loop(0 * count, count, column, tiles)
+    return fori_loop(0 * count, count, column, tiles)
 
 
 def solve(factor: Array, count: Array, right: Array) -> Array:
@@ -67,8 +68,8 @@ def solve(factor: Array, count: Array, right: Array) -> Array:
         own = solve_lower(_at(factor, j, j), own, transposed=True)
         return jnp.where(index == j, own, x)
 
-    x = lax.fori_loop(0 * count, count, forward, right.reshape(len(factor), -1))
-    return lax.fori_loop(0 * count, count, backward, x).ravel()
+    x = fori_loop(0 * count, count, forward, right.reshape(len(factor), -1))
+    return fori_loop(0 * count, count, backward, x).ravel()
 
 
 def _at(array: Array, *index: Array) -> Array:

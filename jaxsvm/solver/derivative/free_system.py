@@ -17,12 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsvm.backend.arrays import marked_first, take
+from jaxsvm.backend.engine import fori_loop, while_loop
 from jaxsvm.backend.linalg import matmul
 from jaxsvm.backend.precision import in_float64
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
-from jaxsvm.kernels.tiles import kernel_product, tile_shape, whole_gram
+from jaxsvm.kernels.tiles import kernel_product, tile_shape, tolerance_for, whole_gram
 from jaxsvm.solver.derivative import cholesky
 from jaxsvm.sparse import Rows, SparseRows
 
@@ -149,7 +150,7 @@ def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Fac
     # XLA would fill a constant at the very start, and could not then reuse the solver's memory.
     zero = 0.0 * count.astype(float)
     empty = jnp.full((n_tiles, n_tiles, tile, tile), zero), jnp.zeros((len(mean) + 1, size))
-    tiles, columns = lax.fori_loop(0 * count, used_tiles, add_column, empty)
+    tiles, columns = fori_loop(0 * count, used_tiles, add_column, empty)
     mean_rows, diagonal = columns[:-1], columns[-1]
     # The centred block is K - members.T @ half - half.T @ members.
     half = mean_rows - matmul(matmul(mean_rows, mean.T), members) / 2
@@ -172,7 +173,7 @@ def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Fac
             solved = cholesky.solve(factor, used_tiles, vector)
             return jnp.where(turn == 2, solved, vector - ridge * solved)
 
-        return lax.fori_loop(0, 4, apply, jnp.pad(right, (0, size - len(X))))[: len(X)]
+        return fori_loop(0, 4, apply, jnp.pad(right, (0, size - len(X))))[: len(X)]
 
     return mean_rows[:, : len(X)], inverse
 
@@ -192,7 +193,7 @@ def _by_conjugate_residuals(kernel: Kernel, X: Rows, groups: _Groups, count: Arr
     tiles = tile_shape(len(X), len(X), isinstance(X, SparseRows))
 
     def product(c: Array) -> Array:
-        return kernel_product(kernel, X, X, c, tiles, (count, count))
+        return kernel_product(kernel, X, X, c, tolerance_for(c), tiles, (count, count))
 
     def inverse(right: Array) -> Array:
         # Unlike that of conjugate gradients, this residual falls steadily even if K is singular.
@@ -220,7 +221,7 @@ def _by_conjugate_residuals(kernel: Kernel, X: Rows, groups: _Groups, count: Arr
             )
 
         zero = jnp.zeros_like(right)
-        turns, c, *_ = lax.while_loop(unfinished, step, (0, zero, right, zero, zero, 1.0, 0.0))
+        turns, c, *_ = while_loop(unfinished, step, (0, zero, right, zero, zero, 1.0, 0.0))
         return jnp.where(turns < _CG_STEPS, c, jnp.nan)
 
     return product(groups.mean.T).T, inverse

@@ -4,10 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxsvm.backend import compiled
+from jaxsvm.backend.engine import while_loop
 from jaxsvm.backend.precision import in_float64
 from jaxsvm.backend.types import Array
 from jaxsvm.kernels import Kernel
@@ -121,7 +121,7 @@ def _solve_exactly(
     )
     blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)._replace(coef=guess)
     first: tuple[Array, Solution, Array] = jnp.int32(0), blank, jnp.asarray(False)
-    return lax.while_loop(lambda carry: ~carry[2], solve_and_polish, first)[1]
+    return while_loop(lambda carry: ~carry[2], solve_and_polish, first)[1]
 
 
 def _solve_from(

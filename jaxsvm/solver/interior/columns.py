@@ -14,6 +14,7 @@ from jaxsvm.backend.engine import (
     fori_loop,
     namespace,
 )
+from jaxsvm.backend.sharding import varying_like
 from jaxsvm.backend.sparse_products import normal_matrix, scatter
 from jaxsvm.backend.types import Array
 from jaxsvm.sparse import Rows, SparseRows
@@ -185,4 +186,4 @@ def fold_tiles(X: Columns, visit: Visit, first: Array) -> Array:
         start = xp.minimum(index * size, rows - size)  # the last tile may overlap
         return visit(carry, X.tile(start, size), start, start + xp.arange(size) >= index * size)
 
-    return fori_loop(0, count, next_tile, first)
+    return fori_loop(0, count, next_tile, varying_like(first, X))

@@ -188,7 +188,7 @@ def test_reordered_polars_columns_are_refused(Estimator):
 
 def test_sparse_data_that_stays_sparse():
     rng = np.random.default_rng(0)
-    wide = scipy.sparse.random_array((60, 50_000), density=1e-3, format="csr", rng=rng)
+    wide = scipy.sparse.random_array((60, 50_000), density=1e-3, format="csr", random_state=rng)
     wide.indices, wide.indptr = wide.indices.astype(np.int64), wide.indptr.astype(np.int64)
     svm = SVC(kernel="linear").fit(wide, y)
     assert (svm.support_vectors_ != wide[svm.support_]).nnz == 0

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWa
 X = clouds(300, features=5)[0] + 1
 NOISY = X[:, 0] + np.random.default_rng(0).normal(size=300)
 WEIGHT = np.arange(300) % 3 + 0.5
-WORDS = scipy.sparse.random_array((300, 9000), density=2e-3, rng=np.random.default_rng(0)).tocsr()
+WORDS = scipy.sparse.random_array((300, 9000), density=2e-3, random_state=0).tocsr()
 ROWS = {"dense": X, "wide": clouds(300, features=600)[0] / 20, "sparse": WORDS}
 SETTINGS = [{}, {"fit_intercept": False, "C": 0.1}, {"intercept_scaling": 5.0}]
 

@@ -149,7 +149,7 @@ def test_dense_rows_too_large_to_factorise(monkeypatch):
 @pytest.mark.parametrize("width", [40, 300, 5000])
 def test_sparse_rows_with_one_large_column(width):
     rng = np.random.default_rng(0)
-    X = sp.random_array((600, width - 1), density=15 / width, rng=rng)
+    X = sp.random_array((600, width - 1), density=15 / width, random_state=rng)
     y = noisy_labels(X)
     X = sp.hstack([X, 100 * rng.normal(size=(600, 1))], format="csr")
     solve(X, classification(y, 100.0), 1e-5)
