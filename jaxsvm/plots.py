@@ -58,7 +58,8 @@ def plot_model(
         X: Points to show, in the data's own units. By default, the support vectors.
         y: Their labels or targets, which colour them.
         ax: The axes to draw on. By default, those of a new figure.
-        fill: What shades the plane. By default the class if there are several, or else the score.
+        fill: What shades the plane. By default the class if there are more than two, or else
+            the score.
         resolution: The number of grid points along each axis.
         legend: False leaves out the legend and the colour bar.
         features: The names or indices of the plane's two features, if the model has more. The
@@ -151,6 +152,8 @@ def plot_scores(model: Model, X: Table, y: Vector | None = None, *, ax: Axes | N
     labels = np.unique(y) if model.classes is None or not model.multiclass else model.classes
     if len(labels) > MAX_CLASSES:
         raise ValueError(f"A plot shows up to {MAX_CLASSES} classes, not {len(labels)}.")
+    if not (known := np.isin(y, labels)).all():
+        raise ValueError(f"The model has no score for the label {y[~known].tolist()[0]!r}.")
     scores = [margins[y == label, k if model.multiclass else 0] for k, label in enumerate(labels)]
     ax, edges, entries = ax or _new_axes(), np.histogram_bin_edges(np.concatenate(scores), 40), []
     for label, own, colour in zip(labels, scores, _colours(len(labels)), strict=True):
@@ -192,7 +195,8 @@ def plot_search(grid: GridScores, *, ax: Axes | None = None, name: str = "mean s
     if max(scores.shape) <= 12:
         for (i, j), score in np.ndenumerate(scores):
             colour = "white" if np.less(image.norm(score), 0.6) else "black"
-            ax.text(j, i, f"{score:.3f}", ha="center", va="center", color=colour, size=8)
+            text = f"{score:.3f}" if 0.01 <= np.nanmax(abs(scores)) < 10 else f"{score:.4g}"
+            ax.text(j, i, text, ha="center", va="center", color=colour, size=8)
     corner = (column - 0.5, row - 0.5)
     ax.add_patch(Rectangle(corner, 1, 1, fill=False, color="crimson", linewidth=2, clip_on=False))
     ax.figure.colorbar(image, ax=ax, extend="min").set_label(name, **_AS_TEXT)

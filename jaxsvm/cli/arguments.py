@@ -26,10 +26,8 @@ _LOSSES = {
     "svc": ("hinge", "squared-hinge"),
     "svr": ("epsilon-insensitive", "squared-epsilon-insensitive"),
 }
-_CLASS_METRICS, _QUANTITY_METRICS = (
-    ("accuracy", "balanced-accuracy", "f1", "auc"),
-    ("r2", "rmse", "mae"),
-)
+_CLASS_METRICS = ("accuracy", "balanced-accuracy", "f1", "auc")
+_QUANTITY_METRICS = ("r2", "rmse", "mae")
 KERNELS = {
     "rbf": ("gamma",),
     "linear": (),
@@ -43,6 +41,9 @@ KERNELS = {
     "tanimoto": (),
     "precomputed": (),
 }
+
+_MODEL = "a model file, as train or import writes"
+_DATA = "a table or LIBSVM data, gzipped or not"
 
 _Number = TypeVar("_Number", int, float)
 
@@ -68,73 +69,116 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         own.set_defaults(module=module)
         return own
 
-    demo = command("demo", "demo", "solve textbook and real problems, and compare with cvxopt")
-    demo.add_argument(
+    _demo(command("demo", "demo", "solve textbook and real problems, and compare with cvxopt"))
+    _train(command("train", "train", "fit a model to a data file"))
+    _predict(command("predict", "predict", "print a prediction for each row of a data file"))
+    _evaluate(command("evaluate", "evaluate", "compare a model's predictions with a file's labels"))
+    info = command("info", "info", "describe a model file")
+    info.add_argument("model", metavar="MODEL", help=_MODEL)
+    _plot(command("plot", "plot", "draw a model's boundary, its predictions or its scores"))
+    _export(command("export", "convert", "write a model in ONNX or in LIBSVM's format"))
+    _import(command("import", "convert", "read a model in LIBSVM's format"))
+
+    args = parser.parse_args(argv)
+    if problem := _conflict(args):
+        commands.choices[args.command].error(problem)
+    return args
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "-o",
         "--output",
         default="jaxsvm-demo",
         metavar="FOLDER",
-        help="for the pictures (%(default)s)",
+        help="where to put the pictures (default: %(default)s)",
     )
-    train = command("train", "train", "fit a model to a data file")
-    _train(train)
-    _predict(command("predict", "predict", "print a prediction for each row of a data file"))
-    _evaluate(command("evaluate", "evaluate", "compare a model's predictions with a file's labels"))
-    command("info", "info", "describe a model file").add_argument("model", metavar="MODEL")
-    _plot(command("plot", "plot", "draw a model's boundary, its predictions or its scores"))
-    export = command("export", "convert", "write a model in ONNX or in LIBSVM's format")
-    export.add_argument("model", metavar="MODEL")
-    export.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help="ONNX if it ends in .onnx"
-    )
-    export.add_argument("--float64", action="store_true", help="ONNX takes float64 rows (float32)")
-    _zero_based(export.add_argument)
-    adopt = command("import", "convert", "read a model in LIBSVM's format")
-    adopt.add_argument("model", metavar="LIBSVM_MODEL")
-    adopt.add_argument("-o", "--output", required=True, metavar="MODEL")
-    adopt.add_argument(
-        "--features", type=_whole(1), metavar="N", help="the data's width (the highest index used)"
-    )
-    _zero_based(adopt.add_argument)
-
-    args = parser.parse_args(argv)
-    if args.command == "train" and (problem := _conflict(args)):
-        train.error(problem)
-    return args
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a table or LIBSVM data, gzipped or not")
+    parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("-o", "--output", required=True, metavar="MODEL", help="the file to write")
     add = _reading(parser).add_argument
-    add("--label", type=_column, metavar="COLUMN", help="a name, or a number from 1 (the last)")
-    add("--label-type", choices=["number", "text"], help="(number, if every label is one)")
     add(
-        "--use", type=_columns, action="extend", metavar="A,B,...", help="the feature columns (all)"
+        "--label",
+        type=_column,
+        metavar="COLUMN",
+        help="the column to predict, by name or by number from 1 (default: the last)",
+    )
+    add(
+        "--label-type",
+        choices=["number", "text"],
+        help="how to read the labels (default: as numbers, if every label is one)",
+    )
+    add(
+        "--use",
+        type=_columns,
+        action="extend",
+        metavar="A,B,...",
+        help="the only columns to use as features (default: all but the label and row numbers)",
     )
     add("--drop", type=_columns, action="extend", metavar="A,B,...", help="columns to leave out")
     add(
-        "--missing", choices=["drop", "fill"], help="drop rows with gaps, or fill the gaps (refuse)"
+        "--missing",
+        choices=["drop", "fill"],
+        help="drop the rows that have a gap, or fill it with its column's median or commonest "
+        "value (default: a gap is an error)",
     )
-    add("--scale", action="store_true", help="standardise the features, and a regression's target")
+    add(
+        "--scale",
+        action="store_true",
+        help="bring the features, and a regression's target, to one scale, which the model keeps",
+    )
 
-    add = parser.add_argument_group("model").add_argument
-    add("--task", choices=TASKS, help="svc classifies and svr regresses (svc)")
-    add("--kernel", choices=KERNELS, type=_kernel_name, help="(rbf, unless DATA is precomputed)")
-    add("--gamma", type=_gamma, help="a number, scale or auto (scale; for polynomial, 1)")
-    add("--degree", type=_whole(1), help="of a polynomial (3)")
-    add("--coef0", type=float, help="(1 for polynomial, 0 for sigmoid)")
-    add("-C", "--C", type=_positive, help="the cost of an error (1; times the target's deviation)")
-    add("--hard-margin", action="store_true", help="allow no margin error")
-    add("--nu", type=_positive, help="the largest fraction of margin errors (0.5)")
-    add("--epsilon", type=float, help="the regression error that costs nothing (0.1 deviations)")
-    add("--quantile", type=_positive, help="the share of targets below a quantile's fit (0.5)")
+    add = parser.add_argument_group(
+        "model",
+        "In a regression, the defaults of -C, --epsilon and --tol are multiplied by the target's "
+        "standard deviation. With --scale, so are the values that you give.",
+    ).add_argument
+    add(
+        "--task",
+        choices=TASKS,
+        help="svc and nu-svc classify; svr, nu-svr and quantile regress; one-class and svdd find "
+        "outliers (default: svc)",
+    )
+    add(
+        "--kernel",
+        choices=KERNELS,
+        type=_kernel_name,
+        help="the similarity of two rows (default: rbf, unless DATA is a precomputed kernel)",
+    )
+    add(
+        "--gamma",
+        type=_gamma,
+        help="the kernel's coefficient: a number, scale or auto (default: scale, but 1 for "
+        "polynomial and chi2)",
+    )
+    add("--degree", type=_whole(1), help="the polynomial kernel's power (default: 3)")
+    add(
+        "--coef0",
+        type=float,
+        help="the kernel's constant term (default: 1 for polynomial, 0 for sigmoid)",
+    )
+    add("-C", "--C", type=_positive, help="the cost of a training error (default: 1)")
+    add("--hard-margin", action="store_true", help="allow no row inside the margin, in place of -C")
+    add(
+        "--nu",
+        type=_positive,
+        help="the largest share of margin errors or of outliers (default: 0.5)",
+    )
+    add("--epsilon", type=float, help="the largest error that costs svr nothing (default: 0.1)")
+    add(
+        "--quantile",
+        type=_positive,
+        help="the share of targets that --task quantile leaves below its fit (default: 0.5)",
+    )
     add(
         "--loss",
         type=_dashed,
         choices=sum(_LOSSES.values(), ()),
         metavar="NAME",
-        help="squared-hinge or squared-epsilon-insensitive (not squared)",
+        help="hinge or squared-hinge for svc, and epsilon-insensitive or "
+        "squared-epsilon-insensitive for svr (default: not squared)",
     )
     add(
         "--no-intercept",
@@ -143,8 +187,17 @@ def _train(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="hold the intercept at 0",
     )
-    add("--class-weight", action="append", metavar="LABEL=W", help="repeatable; or balanced")
-    add("--multiclass", choices=["ovo", "ovr"], help="one-vs-one or one-vs-rest (ovo)")
+    add(
+        "--class-weight",
+        action="append",
+        metavar="LABEL=W",
+        help="multiply a class's cost by W, repeated for each; or balanced, to weigh classes alike",
+    )
+    add(
+        "--multiclass",
+        choices=["ovo", "ovr"],
+        help="fit many classes one-vs-one or one-vs-rest (default: ovo)",
+    )
     add(
         "--probability",
         "--probabilities",
@@ -154,86 +207,206 @@ def _train(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("cross-validation").add_argument
-    add("--cv", type=_whole(2), metavar="FOLDS", help="also score on held-out folds")
+    add("--cv", type=_whole(2), metavar="FOLDS", help="also score on so many held-out folds")
     add("--tune", action="store_true", help="choose C and gamma, on 5 folds unless --cv is given")
     add(
         "--metric",
         type=_dashed,
         choices=_CLASS_METRICS + _QUANTITY_METRICS,
-        help="what to report and to optimise (accuracy or r2)",
+        help="what --cv reports and --tune optimises (default: accuracy, r2, or for quantiles "
+        "the pinball loss)",
     )
-    add("--Cs", type=_grid, metavar="A,B,...", help="values of C to try (0.1,1,10,100)")
-    add("--gammas", type=_grid, metavar="A,B,...", help="values of gamma to try (around scale)")
+    add(
+        "--Cs",
+        type=_grid,
+        metavar="A,B,...",
+        help="the values of C to try (default: 0.1,1,10,100, and further if the score rises)",
+    )
+    add(
+        "--gammas",
+        type=_grid,
+        metavar="A,B,...",
+        help="the values of gamma to try (default: 1/16 to 16 times scale, and further likewise)",
+    )
     add("--heat-map", metavar="PICTURE", help="draw the scores of the search")
-    add("--seed", type=_whole(0), default=0, help="chooses the folds (%(default)s)")
+    add(
+        "--seed",
+        type=_whole(0),
+        default=0,
+        help="the seed that assigns rows to folds (default: %(default)s)",
+    )
 
     add = parser.add_argument_group("solver").add_argument
-    add("--tol", type=_positive, help="the KKT violation to reach (0.001)")
-    add("--time-limit", type=_positive, metavar="SECONDS", help="then save MODEL.unfinished")
-    add("--max-iter", type=_whole(0), metavar="STEPS", help="the same, after so many steps")
+    add("--tol", type=_positive, help="the KKT violation at which to stop (default: 0.001)")
+    add(
+        "--time-limit",
+        type=_positive,
+        metavar="SECONDS",
+        help="stop after this time, and save MODEL.unfinished",
+    )
+    add(
+        "--max-iter",
+        type=_whole(0),
+        metavar="STEPS",
+        help="stop after so many steps, and save MODEL.unfinished",
+    )
     add("--resume", metavar="UNFINISHED", help="start from a model of the same data")
-    add("--memory", type=_positive, default=1024, metavar="MIB", help="for caches (%(default)s)")
-    add("--progress", action=argparse.BooleanOptionalAction, help="(in a terminal)")
+    add(
+        "--memory",
+        type=_positive,
+        default=1024,
+        metavar="MIB",
+        help="the memory for the solver's caches (default: %(default)s)",
+    )
+    add(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="show a bar during a long fit (default: in a terminal)",
+    )
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("data", metavar="DATA", help="labels are optional")
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE", help="(standard output)")
-    add("--scores", action="store_true", help="CSV, with the decision function")
-    add("--probabilities", "--probability", action="store_true", help="CSV, with probabilities")
-    add("--csv", action="store_true", help="CSV with a header, safe to open in a spreadsheet")
-    add("--id", type=_column, metavar="COLUMN", help="CSV, starting with this column of DATA")
+    add("model", metavar="MODEL", help=_MODEL)
+    add("data", metavar="DATA", help=f"{_DATA}; labels are optional")
+    add("-o", "--output", metavar="FILE", help="the file to write (default: standard output)")
+    add("--scores", action="store_true", help="write CSV, with the decision function")
+    add(
+        "--probabilities",
+        "--probability",
+        action="store_true",
+        help="write CSV, with each class's probability",
+    )
+    add("--csv", action="store_true", help="write CSV with a header, safe to open in a spreadsheet")
+    add("--id", type=_column, metavar="COLUMN", help="write CSV, starting with this column of DATA")
     _reading(parser)
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL")
-    add("data", metavar="DATA", help="rows with their true labels")
-    add("--label", type=_column, metavar="COLUMN", help="the true labels (as in training)")
-    add("--outlier", metavar="LABEL", help="the label of true outliers (-1, or the rarer of two)")
+    add("model", metavar="MODEL", help=_MODEL)
+    add("data", metavar="DATA", help=f"{_DATA}, with the true labels")
+    add(
+        "--label",
+        type=_column,
+        metavar="COLUMN",
+        help="the column of true labels, by name or by number from 1 (default: as in training)",
+    )
+    add(
+        "--outlier",
+        metavar="LABEL",
+        help="the label that marks true outliers (default: -1, or the rarer of two labels)",
+    )
     _reading(parser)
 
 
 def _plot(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL")
-    add("data", metavar="DATA", nargs="?", help="points to show (the support vectors)")
-    add("-o", "--output", required=True, metavar="PICTURE", help="such as a .png, .svg or .pdf")
+    add("model", metavar="MODEL", help=_MODEL)
+    add("data", metavar="DATA", nargs="?", help="the rows to show (default: the support vectors)")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        metavar="PICTURE",
+        help="the file to write, such as a .png, .svg or .pdf",
+    )
     add(
         "--kind",
         choices=["boundary", "predicted", "scores"],
-        help="(boundary, if there are two features)",
+        help="draw the model in a plane, predicted against actual values, or each class's scores "
+        "(default: boundary for two features, and otherwise whichever suits the task)",
     )
     add(
         "--features",
         type=_columns,
         action="extend",
         metavar="A,B",
-        help="the two features of the plane",
+        help="the plane's two features, by name or by number from 1; the rest are at their medians",
     )
-    add("--fill", choices=["score", "probability", "class", "none"], help="(score, or class)")
+    add(
+        "--fill",
+        choices=["score", "probability", "class", "none"],
+        help="what shades the plane (default: score, or class if there are more than two)",
+    )
     _reading(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="the file to write: ONNX if it ends in .onnx, and otherwise a LIBSVM model, with any "
+        "scaling in FILE.range",
+    )
+    add("--float64", action="store_true", help="make the ONNX graph take float64, not float32")
+    _zero_based(add, "as in the training file, or else at 1")
+
+
+def _import(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="LIBSVM_MODEL", help="a model that svm-train wrote")
+    add("-o", "--output", required=True, metavar="MODEL", help="the file to write")
+    add(
+        "--features",
+        type=_whole(1),
+        metavar="N",
+        help="the number of features in the data (default: up to the model's highest index)",
+    )
+    _zero_based(add, "at 0 if the model has that index")
 
 
 def _reading(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("data")
     add = group.add_argument
-    add("--header", action=argparse.BooleanOptionalAction, help="(judged from the first row)")
-    add("--decimal", choices=[".", ","], metavar="MARK", help=". or , (judged from the numbers)")
-    add("--delimiter", type=_delimiter, metavar="MARK", help="a character, tab or space (judged)")
-    _zero_based(add)
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether the first row names the columns (default: judged from that row)",
+    )
+    add(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="the decimal mark, a point or a comma (default: judged from the numbers)",
+    )
+    add(
+        "--delimiter",
+        type=_delimiter,
+        metavar="MARK",
+        help="what separates cells: a character, tab or space (default: judged from the rows)",
+    )
+    _zero_based(add, "judged from the file and any model")
     return group
 
 
-def _zero_based(add: Callable[..., argparse.Action]) -> None:
-    add("--zero-based", action=argparse.BooleanOptionalAction, help="LIBSVM indices start at 0")
+def _zero_based(add: Callable[..., argparse.Action], default: str) -> None:
+    add(
+        "--zero-based",
+        action=argparse.BooleanOptionalAction,
+        help=f"whether LIBSVM's feature indices start at 0 or at 1 (default: {default})",
+    )
 
 
 def _conflict(args: argparse.Namespace) -> str | None:
-    """An option that would have no effect is refused. Those that imply others are filled in."""
+    """Why an option would have no effect, if one would."""
+    if args.command == "export":
+        if not args.output.lower().endswith(".onnx"):
+            return "--float64 is for an output that ends in .onnx" if args.float64 else None
+        return None if args.zero_based is None else "--zero-based is for LIBSVM's format, not ONNX"
+    if args.command == "plot" and args.kind in ("predicted", "scores"):
+        return (
+            "--features and --fill are for --kind boundary" if args.features or args.fill else None
+        )
+    return _training_conflict(args) if args.command == "train" else None
+
+
+def _training_conflict(args: argparse.Namespace) -> str | None:
+    """`_conflict` for `train`. Options that others imply are filled in."""
     task, kernel = args.task or "svc", args.kernel or "rbf"
     if args.hard_margin:
         if args.C is not None or task != "svc":
@@ -242,7 +415,8 @@ def _conflict(args: argparse.Namespace) -> str | None:
     for option, choice, table in (("task", task, TASKS), ("kernel", kernel, KERNELS)):
         for name in sorted(set().union(*table.values()) - set(table[choice])):
             if any(getattr(args, given, None) is not None for given in (name, f"{name}s")):
-                return f"--{option} {choice} has no {name.replace('_', ' ')}"
+                lacking = "--no-intercept" if name == "fit_intercept" else name.replace("_", " ")
+                return f"--{option} {choice} has no {lacking}"
     for name in ("C", "gamma"):
         if getattr(args, name) is not None and getattr(args, f"{name}s"):
             return f"give one {name} or --{name}s, not both"
@@ -263,6 +437,8 @@ def _conflict(args: argparse.Namespace) -> str | None:
         return f"--task {task} has the metrics {', '.join(metrics)}"
     if task == "svdd" and kernel == "precomputed":
         return "--task svdd needs features, not a precomputed kernel"
+    if kernel == "precomputed" and (args.use or args.drop or args.missing):
+        return "--use, --drop and --missing are for features, and a precomputed kernel has none"
     if task in REGRESSING and args.label_type == "text":
         return f"--task {task} needs labels that are numbers"
     if args.tune and args.resume:
@@ -311,14 +487,12 @@ def _dashed(text: str) -> str:
 
 
 def _columns(text: str) -> list[str | int]:
-    return [
-        _column(unicodedata.normalize("NFC", name.strip())) for name in next(csv.reader([text]))
-    ]
+    return [_column(name.strip()) for name in next(csv.reader([text], skipinitialspace=True))]
 
 
 def _column(text: str) -> str | int:
     """A name, or an index from 0. Users count columns from 1, as the reader's messages do."""
     if not text.removeprefix("-").isdecimal():
-        return text
+        return unicodedata.normalize("NFC", text)
     number = _number(text, int, bool, "a column: they count from 1")
     return number - (number > 0)

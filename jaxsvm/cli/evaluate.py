@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-from jaxsvm.cli.inputs import load_model, read_rows
+from jaxsvm.cli.inputs import load_model, read_rows, warn_of_unknown_labels
 from jaxsvm.cli.messages import say, show
 from jaxsvm.cli.metrics import auc
 from jaxsvm.cli.summary import describe_score
@@ -13,6 +13,7 @@ from jaxsvm.files.cells import listing
 from jaxsvm.files.unseen import absorb_unseen
 from jaxsvm.model import DETECTORS, REGRESSORS
 from jaxsvm.model.scoring import decision_function, predict
+from jaxsvm.validation import Vector
 
 _MOST_COLUMNS = 30  # of a confusion matrix that can still be read
 
@@ -22,11 +23,12 @@ def run(args: argparse.Namespace) -> None:
     metrics, model = require("sklearn.metrics", "sklearn"), load_model(args.model)
     if args.outlier is not None and model.task not in DETECTORS:
         raise ValueError("--outlier is for models of the tasks one-class and svdd")
-    X, y = read_rows(model, args, args.label)
+    X, y = read_rows(model, args)
     if y is None:
         raise ValueError(
             f"{args.data} has no labels to compare with; name their column with --label"
         )
+    warn_of_unknown_labels(model, y)
     model, X = absorb_unseen(model, X)
     predicted = np.asarray(predict(model, X))
     show("rows", f"{len(y):,}")
@@ -42,8 +44,14 @@ def run(args: argparse.Namespace) -> None:
         classes, scores = np.array(["inlier", "outlier"]), -scores
         y, predicted = classes[1 * _are_outliers(y, args.outlier)], classes[1 * (predicted < 0)]
     show("accuracy", describe_score("svc", predicted, y).removeprefix("accuracy "))
-    show("AUC", f"{area:.4f}" if (area := auc(y, classes, scores)) >= 0 else "needs two classes")
+    area = auc(y, classes, scores)
+    show("AUC", "needs two classes" if np.isnan(area) else f"{area:.4f}")
+    _print_classes(y, predicted, classes)
 
+
+def _print_classes(y: np.ndarray, predicted: np.ndarray, classes: Vector) -> None:
+    """Each class's precision and recall, and the confusion matrix."""
+    metrics = require("sklearn.metrics", "sklearn")
     labels = np.union1d(classes, y)
     names, index = list(map(str, labels.tolist())), np.arange(len(labels))
     truth, found = (np.searchsorted(labels, values) for values in (y, predicted))

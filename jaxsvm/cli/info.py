@@ -16,11 +16,8 @@ def run(args: argparse.Namespace) -> None:
     model, document = load(args.model), read_archive(args.model)[0]
     show("task", model.task.replace("_", "-"))
     show("kernel", repr(model.kernel))
-    show(
-        "features",
-        f"{model.n_features:,}"
-        + (f": {names}" if (names := describe_features(model.layout, model.feature_names)) else ""),
-    )
+    names = describe_features(model.layout, model.feature_names)
+    show("features", f"{model.n_features:,}" + (f": {names}" if names else ""))
     if model.layout and model.layout.label_name:
         show("label", model.layout.label_name)
     if model.classes is not None:

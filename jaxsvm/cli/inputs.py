@@ -8,10 +8,11 @@ from jaxsvm.cli.messages import note, say
 from jaxsvm.files.cells import type_of_labels
 from jaxsvm.files.data import read_file
 from jaxsvm.files.dataset import Layout, ReadOptions
+from jaxsvm.files.encoding import GAPS_IN_TEXT
 from jaxsvm.files.model_file import load
 from jaxsvm.kernels import Precomputed
 from jaxsvm.labels import Labels
-from jaxsvm.model import REGRESSORS, Model
+from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model
 from jaxsvm.sparse import SparseRows
 from jaxsvm.validation import DENSE_ENTRIES, Matrix
 
@@ -29,9 +30,7 @@ def load_model(path: str) -> Model:
     )
 
 
-def read_options(
-    model: Model, args: argparse.Namespace, truth: str | int | None = None
-) -> ReadOptions:
+def read_options(model: Model, args: argparse.Namespace) -> ReadOptions:
     """How to line `args.data` up with the model."""
     layout = model.layout or Layout(  # it was fitted in Python
         model.n_features,
@@ -43,6 +42,7 @@ def read_options(
     precomputed = isinstance(model.kernel, Precomputed)
     # Indices stay as they are, as in svm-predict: to a model without index 0 it is a new feature.
     by_index = args.zero_based is None and layout.index_base == 1
+    classes = {str(label).lower() for label in model.labels.values} if model.labels else set()
     return ReadOptions(
         layout=layout,
         header=args.header,
@@ -51,21 +51,30 @@ def read_options(
         zero_based="auto" if by_index else args.zero_based,
         precomputed=precomputed,
         dense_entries=0 if isinstance(model.support_vectors, SparseRows) else DENSE_ENTRIES,
-        truth=truth,
+        scores=args.command != "predict",
+        truth=getattr(args, "label", None),
+        label_gaps=frozenset([""]) if layout.fills is None else GAPS_IN_TEXT - classes,
         note=note,
     )
 
 
-def read_rows(
-    model: Model, args: argparse.Namespace, truth: str | int | None = None
-) -> tuple[Matrix, np.ndarray | None]:
+def read_rows(model: Model, args: argparse.Namespace) -> tuple[Matrix, np.ndarray | None]:
     """The rows of `args.data` in the model's columns, and their labels if it has any."""
-    options = read_options(model, args, truth)
+    options = read_options(model, args)
     (X, y, _), is_table = read_file(args.data, options)
     from_one = model.layout is not None and model.layout.index_base == 1
     if is_table and from_one and args.zero_based is not False and not options.precomputed:
         _check_first_column(model, X, y is not None, args)
     return X, y
+
+
+def warn_of_unknown_labels(model: Model, y: np.ndarray) -> None:
+    """A misspelt class lowers a score, so it is named."""
+    if model.task in CLASSIFIERS and (unknown := y[~np.isin(y, model.classes)]).size:
+        say(
+            f"warning: labels that the model does not know, such as {unknown[0].item()!r}, "
+            f"count as errors ({len(unknown):,} of {len(y):,})"
+        )
 
 
 def _check_first_column(

@@ -36,10 +36,10 @@ def scorer(name: str) -> Callable[[Model, Matrix, np.ndarray, np.ndarray], float
     def score(model: Model, X: Matrix, y: np.ndarray, _: np.ndarray) -> float:
         if name == "auc":
             return auc(y, model.classes, np.asarray(decision_function(model, X)))
+        predicted = predict(model, X)
         if model.classes is not None:  # scikit-learn would take classes such as 0.5 for a quantity
-            return measure[name](
-                *(np.searchsorted(model.classes, v) for v in (y, predict(model, X)))
-            )
-        return (-1 if name in ERRORS else 1) * measure[name](y, predict(model, X))
+            labels = np.union1d(model.classes, y)
+            return measure[name](np.searchsorted(labels, y), np.searchsorted(labels, predicted))
+        return (-1 if name in ERRORS else 1) * measure[name](y, predicted)
 
     return score

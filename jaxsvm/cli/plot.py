@@ -5,6 +5,7 @@ import argparse
 from jaxsvm.cli.inputs import load_model, read_rows
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.pictures import new_axes, write_picture
+from jaxsvm.files.unseen import absorb_unseen
 from jaxsvm.model import REGRESSORS
 from jaxsvm.plots import plot_model, plot_predictions, plot_scores
 
@@ -21,9 +22,9 @@ def run(args: argparse.Namespace) -> None:
     if kind == "boundary":
         plot_model(model, X, y, ax=ax, fill=args.fill, features=args.features)
     elif X is None:
-        raise ValueError(
-            f"the model has {model.n_features:,} features; choose two with --features, or give DATA"
-        )
+        hint = "" if args.kind else "; for a plane of features, choose two with --features"
+        raise ValueError(f"a plot of the kind {kind!r} needs DATA{hint}")
     else:
+        model, X = absorb_unseen(model, X)
         (plot_predictions if kind == "predicted" else plot_scores)(model, X, y, ax=ax)
     write_picture(ax, args.output)

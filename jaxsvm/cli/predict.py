@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from jaxsvm.cli.inputs import load_model, read_options, read_rows
+from jaxsvm.cli.inputs import load_model, read_options, read_rows, warn_of_unknown_labels
 from jaxsvm.cli.messages import say
 from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.summary import describe_score
@@ -15,7 +15,7 @@ from jaxsvm.files.atomic import replacing
 from jaxsvm.files.cells import looks_numeric
 from jaxsvm.files.data import read_ids
 from jaxsvm.files.unseen import absorb_unseen
-from jaxsvm.model import CLASSIFIERS, Model
+from jaxsvm.model import Model
 from jaxsvm.model.scoring import decision_function, predict, predict_proba
 from jaxsvm.validation import Matrix
 
@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
         sys.stdout.write(text)
         sys.stdout.flush()
     if y is not None:
-        _report_score(model, predictions, y)
+        warn_of_unknown_labels(model, y)
+        print(describe_score(model.task, predictions, y), file=sys.stderr)
 
 
 def _table(
@@ -81,12 +82,3 @@ def _table(
 def _as_text(value: str | float) -> str | float:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-
-
-def _report_score(model: Model, predictions: np.ndarray, y: np.ndarray) -> None:
-    if model.task in CLASSIFIERS and (unknown := y[~np.isin(y, model.classes)]).size:
-        say(
-            f"warning: labels that the model does not know, such as {unknown[0].item()!r}, "
-            f"count as errors ({len(unknown):,} of {len(y):,})"
-        )
-    print(describe_score(model.task, predictions, y), file=sys.stderr)

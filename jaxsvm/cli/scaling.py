@@ -9,14 +9,15 @@ from jaxsvm.validation import Matrix, is_scipy
 
 
 def scale_rows(
-    X: Matrix, is_table: bool = True, sources: Sequence[Source] = ()
+    X: Matrix, centres: bool = True, sources: Sequence[Source] = ()
 ) -> tuple[Matrix, np.ndarray | None, np.ndarray]:
     """(X - shift) / scale, the shift and the scale.
 
-    A table's columns get mean 0 and variance 1. LIBSVM data keeps its zeros, and gets magnitudes up
-    to 1: a rare feature has little variance, and dividing by that would make it huge.
+    If it `centres`, numeric columns get mean 0 and variance 1. Otherwise X keeps its zeros, and
+    gets magnitudes up to 1: a rare feature has little variance, and dividing by that would make it
+    huge.
     """
-    if is_table:
+    if centres:
         # Rounding can give a constant column a variance.
         shift, scale = X.mean(0), np.where(np.ptp(X, axis=0) > 0, X.std(0), 1)
         used = [source for source in sources if source.kind != "unused"]

@@ -19,7 +19,7 @@ from jaxsvm.validation import Matrix
 _FOLDS = 5  # as in scikit-learn
 _C_STEP, _GAMMA_STEP = 10.0, 4.0  # the second is that of LIBSVM's grid.py
 _EXTENSIONS = 6  # of a default grid, each by one value of C or of gamma
-_LEAST_GAIN = 1e-3  # relative, for which a search goes on: large values of C are slow
+_LEAST_GAIN = 1e-3  # a search goes on only for this relative gain, since a large C is slow
 
 
 def search(
@@ -36,10 +36,8 @@ def search(
 
     The default values of C are multiples of `cost_unit`. With `--scale`, those of `--Cs` are too.
     """
-    ax, shown_unit = (
-        new_axes(args.heat_map) if args.heat_map else None,
-        cost_unit if args.scale else 1.0,
-    )
+    ax = new_axes(args.heat_map) if args.heat_map else None
+    shown_unit = cost_unit if args.scale else 1.0
     free_C = args.tune and args.C is None and not args.Cs and task != "nu_svc"
     free_gamma = args.tune and KERNELS[args.kernel] and args.gamma is None and not args.gammas
     Cs = [C * cost_unit for C in DEFAULT_CS] if free_C else [settings.get("C", 1.0)]
@@ -81,9 +79,9 @@ def search(
     sign, measure = -1 if measure in metrics.ERRORS else 1, measure.replace("r2", "R²")
     best = sign * grid.scores[grid.kernels.index(grid.best_kernel), grid.Cs.index(grid.best_C)]
     tried = f", the best of {grid.mean.size} settings" * (grid.mean.size > 1)
-    show(
-        "cross-validation", f"{measure} {best.mean():.4f} ± {best.std():.4f}, {folds} folds{tried}"
-    )
+    digits = ".6g" if sign < 0 else ".4f"  # an error has the target's unit, which can be tiny
+    spread = f"{best.mean():{digits}} ± {best.std():{digits}}"
+    show("cross-validation", f"{measure} {spread}, {folds} folds{tried}")
     for name, axis in ("gamma", 1), ("C", 0):
         if _rising_edge(np.fmax.reduce(grid.mean, axis)):
             say(f"note: the best {name} is at the edge of those tried; --{name}s can go further")

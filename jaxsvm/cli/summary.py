@@ -12,11 +12,8 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.model import DETECTORS, REGRESSORS, Model
 from jaxsvm.validation import Matrix
 
-_MOST_TERMS, _MOST_EQUATIONS, _MOST_NAMES = (
-    200,
-    50,
-    30,
-)  # more is past reading, and is in the model file
+# More than these is past reading, and is in the model file.
+_MOST_TERMS, _MOST_EQUATIONS, _MOST_NAMES = 200, 50, 30
 
 
 def describe_score(task: str, predictions: Array, y: np.ndarray | None) -> str:

@@ -4,6 +4,7 @@ import argparse
 import shlex
 import time
 import unicodedata
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,16 @@ from jaxsvm.cli.paths import check_output
 from jaxsvm.cli.precomputed import looks_precomputed, renumber, without_serials
 from jaxsvm.cli.scaling import range_ratio, scale_rows
 from jaxsvm.cli.summary import describe_features, describe_kernel, describe_score, equations
-from jaxsvm.files.cells import has_trailing_zero, looks_numeric, parse_labels, type_of_labels
+from jaxsvm.files.cells import (
+    has_trailing_zero,
+    listing,
+    looks_numeric,
+    parse_labels,
+    type_of_labels,
+)
 from jaxsvm.files.data import read_file
 from jaxsvm.files.dataset import Dataset, ReadOptions
+from jaxsvm.files.encoding import GAPS_IN_TEXT
 from jaxsvm.fit import FORMULATIONS, train
 from jaxsvm.model import Model
 from jaxsvm.status import FitInterrupted, Status
@@ -46,8 +54,9 @@ def run(args: argparse.Namespace) -> Exit:
             raise ValueError("--scale is for features, and a precomputed kernel has none")
         data, columns = without_serials(data, args.data)
         X = data.X[:, columns]
-    elif args.scale:
-        X, shift, scale = scale_rows(data.X, is_table, data.layout.sources or ())
+    elif args.scale:  # these two kernels are for counts, which centring would make negative
+        centres = is_table and args.kernel not in ("chi2", "tanimoto")
+        X, shift, scale = scale_rows(data.X, centres, data.layout.sources or ())
     elif (ratio := range_ratio(X, is_table)) > _WIDELY_DIFFERENT:
         say(f"note: the features' ranges differ by a factor of {ratio:,.0f}; consider --scale")
     _show_data(data, args)
@@ -84,8 +93,7 @@ def run(args: argparse.Namespace) -> Exit:
     path = f"{args.output}.unfinished" if ending else args.output
     jaxsvm.save(model, path)
 
-    shown = {name: settings[name] / unit for name, unit in units.items() if args.scale}
-    _report(model, data, settings | shown, ending, units.get("tol", 1.0))
+    _report(model, data, settings, ending, units if args.scale else {})
     show("time", f"{time.monotonic() - began:.2f} s")
     show("saved", path)
     if not ending:
@@ -105,6 +113,7 @@ def _read(args: argparse.Namespace) -> tuple[Dataset, bool]:
         zero_based=args.zero_based,
         classes=args.task in _CLASSIFYING,
         dense_entries=DENSE_ENTRIES,
+        label_gaps=GAPS_IN_TEXT if args.missing and not args.label_type else frozenset([""]),
         encodes=args.kernel != "precomputed",
         use=tuple(args.use or ()),
         drop=tuple(args.drop or ()),
@@ -128,6 +137,9 @@ def _show_data(data: Dataset, args: argparse.Namespace) -> None:
         show("features", names)
     show("label", label)
     if y is not None and args.task in _CLASSIFYING:
+        texts = [source.name for source in layout.sources or () if source.kind == "text"]
+        if texts and args.label is None:
+            note(f"the label is the last column; for another, such as {texts[0]!r}, give --label")
         _show_classes(y, certain=args.task is not None or args.label_type == "text")
 
 
@@ -148,6 +160,10 @@ def _show_classes(y: np.ndarray, certain: bool) -> None:
     show("classes", ", ".join(f"{label!r} ({size:,})" for label, size in pairs) + rest)
     if sizes.min() == 1 and sizes.max() >= 10:
         say(f"warning: only one row has the label {classes[sizes.argmin()].item()!r}")
+    if y.dtype.kind == "U":
+        folded = Counter(label.casefold() for label in classes.tolist())
+        if alike := [label for label in classes.tolist() if folded[label.casefold()] > 1]:
+            say(f"warning: labels that differ only in letter case stay apart: {listing(alike)}")
 
 
 def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -168,7 +184,10 @@ def _settings(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
 
 
 def _units(args: argparse.Namespace, y: np.ndarray | None) -> dict[str, float]:
-    """For a regression, the target's deviation, for each setting that has the target's unit."""
+    """The target's standard deviation, for each setting of a regression that has its unit.
+
+    C has none with a squared loss, which grows with the target as the penalty does.
+    """
     if args.task not in REGRESSING or y is None:
         return {}
     names = {"tol", *TASKS[args.task]} - ({"C"} if "squared" in (args.loss or "") else set())
@@ -218,13 +237,15 @@ def _fit(
 
 
 def _report(
-    model: Model, data: Dataset, settings: dict[str, Any], ending: Status, unit: float
+    model: Model, data: Dataset, settings: dict[str, Any], ending: Status, units: dict[str, float]
 ) -> None:
-    chosen = (f", {name}={settings[name]:.6g}" for name in _PARAMETERS if name in settings)
+    """Each number is divided by its unit, if it has one, so it reads as its option is given."""
+    shown = {name: settings[name] / units.get(name, 1) for name in _PARAMETERS if name in settings}
+    chosen = (f", {name}={value:.6g}" for name, value in shown.items())
     show(
         "model", f"{model.task.replace('_', '-')}, {describe_kernel(model.kernel)}{''.join(chosen)}"
     )
-    violation = np.max(model.info.kkt_violation) / unit
+    violation = np.max(model.info.kkt_violation) / units.get("tol", 1)
     detail = f", KKT violation {violation:.2g}" if np.isfinite(violation) else ""
     state = ending.name.lower().replace("_", " ")
     state = f"not converged ({state})" if ending else state

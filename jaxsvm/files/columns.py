@@ -25,10 +25,10 @@ def find_columns(names: list[str] | None, count: int, options: ReadOptions) -> C
     if names and layout and layout.feature_names:
         label_name = layout.label_name if truth is None else names[truth]
         return _match_by_name(names, layout.feature_names, label_name)
-    if names:  # by position only the first name matters: pandas and R leave the index unnamed
-        _check_names(
-            names, wanted=names[:1] if layout else names[options.encodes and not names[0] :]
-        )
+    if names and layout:  # lined up by position, where only an unnamed index would mislead
+        _check_names(names, wanted=names[:1])
+    elif names:  # pandas and R leave the index unnamed, and encoding leaves it out
+        _check_names(names, wanted=names[1:] if options.encodes and not names[0] else names)
     label = _label_position(names, count, options) if truth is None else truth
     if layout and truth is not None and count != layout.width + 1:
         raise DataError(f"found {count} columns, but the model has {layout.width} features")
@@ -94,6 +94,7 @@ def _check_names(names: list[str], wanted: list[str]) -> None:
 
 
 def guess_label_position(count: int, options: ReadOptions) -> int | None:
+    """Where the label would be among `count` columns that have no header."""
     try:
         if options.truth is not None:
             return position_of(options.truth, None, count)

@@ -75,9 +75,7 @@ class Dataset(NamedTuple):
 class ReadOptions:
     """The arguments of `read_data`, which describes them.
 
-    LIBSVM data of at most `dense_entries` rows × features becomes a NumPy array, without SciPy.
-    With `encodes`, a training table may have text columns and row numbers, and the four options
-    after it are those of the command line. `truth` is the label column of a file to predict.
+    The command line alone sets those from `dense_entries` on.
     """
 
     label: str | int | None = None
@@ -90,9 +88,11 @@ class ReadOptions:
     zero_based: ZeroBased = None
     precomputed: bool = False
     classes: bool = False
-    dense_entries: int = 0
-    truth: str | int | None = None
-    encodes: bool = False
+    dense_entries: int = 0  # LIBSVM data of up to so many rows × features is read without SciPy
+    scores: bool = False  # a file to predict is read in order to compare its labels
+    truth: str | int | None = None  # the column of those labels, if it is not the layout's
+    label_gaps: frozenset[str] = frozenset([""])  # text labels, in lower case, that mean "missing"
+    encodes: bool = False  # a training table may have text columns and row numbers
     use: tuple[str | int, ...] = ()
     drop: tuple[str | int, ...] = ()
     missing: Literal["drop", "fill"] | None = None

@@ -1,4 +1,4 @@
-"""Real tables: which columns are features, and what becomes of text and of gaps."""
+"""Which columns of a table are features, and what becomes of text and of gaps."""
 
 import re
 import shlex
@@ -21,7 +21,10 @@ _FEW_ROWS = 20  # so many values do not count the rows by chance
 _DATE = re.compile(
     r"\d{1,4}([-/.])\w{1,9}\1\d{2,4}\b.*|\d{4}-\d\d|\d{1,2}:\d\d.*|.*\d,? .*\b(19|20)\d\d"
 )
-_INDEX_NAMES = re.compile(r"|id|index|row|rownames|row[ _]?(id|number)|unnamed: 0", re.IGNORECASE)
+_AMOUNT = re.compile(r"\W{0,3}\d[\d.,'\s]*\D{0,8}")
+_INDEX_NAMES = re.compile(
+    r"(?i:(.*[ _.])?id|index|row|rownames|row[ _]?(id|number)|unnamed: 0(\.\d+)?)|.*[a-z]I[dD]"
+)
 
 
 def choose_sources(rows: Records, columns: Columns, options: ReadOptions) -> list[Source]:
@@ -40,7 +43,8 @@ def choose_sources(rows: Records, columns: Columns, options: ReadOptions) -> lis
         name = columns.names[column] if columns.names else f"x{column + 1}"
         is_used = column not in drop and (column in use or not use)
         if is_used and not name:
-            is_used = _leave_out(columns, column, options)
+            is_used = False
+            options.note(f"column {column + 1} is left out: with no name, it only numbers the rows")
         is_text = sum(map(is_word, cells)) > sum(map(looks_numeric, cells))
         sources.append(Source(name, "unused" if not is_used else "text" if is_text else "number"))
     if all(source.kind == "unused" for source in sources):
@@ -48,12 +52,7 @@ def choose_sources(rows: Records, columns: Columns, options: ReadOptions) -> lis
     return sources
 
 
-def _leave_out(columns: Columns, column: int, options: ReadOptions) -> bool:
-    options.note(f"{columns.describe(column)} only numbers the rows, so it is left out")
-    return False
-
-
-def is_row_number(name: str, values: np.ndarray) -> bool:
+def _is_row_number(name: str, values: np.ndarray) -> bool:
     """Whether these are distinct whole numbers that nearly count the rows, or are named an id."""
     if len(values) < 3 or (values % 1 != 0).any() or len(np.unique(values)) < len(values):
         return False
@@ -72,16 +71,17 @@ def learn(
     learned = list(sources)
     for index, own in values.items():
         source, column = sources[index], columns.features[index]
-        drop = (
-            f"leave it out with --drop {shlex.quote(source.name) if columns.names else column + 1}"
-        )
+        drop = f"leave it out with --drop {_as_argument(columns, column)}"
         known = own[~gaps(own)]
         if not len(known):
             raise DataError(f"{columns.describe(column)} has no values; {drop}")
         if source.kind == "number":
             others = sum(other.kind != "unused" for other in learned) - 1
-            if others and not options.use and is_row_number(source.name, own):
-                _leave_out(columns, column, options)
+            if others and not options.use and _is_row_number(source.name, own):
+                options.note(
+                    f"{columns.describe(column)} only numbers the rows, so it is left out; "
+                    "--use can name it as a feature"
+                )
                 learned[index] = source._replace(kind="unused")
             elif options.missing:
                 learned[index] = source._replace(fill=float(np.median(known)))
@@ -91,6 +91,11 @@ def learn(
         if sum(bool(_DATE.fullmatch(cell)) for cell in counts) > len(counts) / 2:
             raise DataError(f"{place} holds dates, {examples}; make them numbers, or {drop}")
         if len(counts) > min(MOST_CATEGORIES, max(len(known) / 2, _FEW_CATEGORIES)):
+            if sum(bool(_AMOUNT.fullmatch(cell)) for cell in counts) > len(counts) / 2:
+                raise DataError(
+                    f"{place} holds numbers with units or thousands separators, {examples}; "
+                    f"make them plain numbers, or {drop}"
+                )
             raise DataError(
                 f"{place} is free text, with {len(counts):,} different values {examples}; "
                 f"{drop}, or choose it with --label if it holds the classes"
@@ -98,6 +103,13 @@ def learn(
         fill = counts.most_common(1)[0][0] if options.missing else None
         learned[index] = source._replace(categories=tuple(sorted(counts)), fill=fill)
     return learned
+
+
+def _as_argument(columns: Columns, column: int) -> str:
+    """A column as it can be typed in a list of columns: by name, or else by number."""
+    name = columns.names[column] if columns.names else ""
+    is_plain = re.fullmatch(r'(?!-|\d+$)[^,"]+', name) and name.isprintable()
+    return shlex.quote(name) if is_plain else str(column + 1)
 
 
 def _categories(cells: list[str]) -> Counter[str]:
@@ -110,6 +122,7 @@ def _categories(cells: list[str]) -> Counter[str]:
 
 
 def gaps(values: np.ndarray) -> np.ndarray:
+    """Whether each of a column's numbers or cells of text is missing."""
     if values.dtype.kind == "f":
         return np.isnan(values)
     return np.array([cell.lower() in GAPS_IN_TEXT for cell in values], bool)
@@ -133,5 +146,6 @@ def encode(source: Source, values: np.ndarray, options: ReadOptions) -> np.ndarr
 
 
 def feature_names(sources: Sequence[Source]) -> tuple[str, ...]:
+    """The name of each numeric column in use, and `name=category` for each category."""
     used = (source for source in sources if source.kind != "unused")
     return tuple(name for s in used for name in [f"{s.name}={c}" for c in s.categories] or [s.name])

@@ -59,7 +59,7 @@ def _first_row_is_header(records: Records, label: int | None, options: ReadOptio
         label_is_name = is_word(cells[label]) and not label_recurs
     words, numbers = (sum(map(test, features.values())) for test in (is_word, looks_numeric))
     if label_is_name and (words > numbers or not features):
-        return True
+        return not _are_categories(features, below, options)
     if not below or numbers < len(features):
         return False
 
@@ -81,6 +81,18 @@ def _first_row_is_header(records: Records, label: int | None, options: ReadOptio
             return None
     apart = (_stands_apart(cell, column, below) for column, cell in features.items())
     return None if len(set(features.values())) == len(features) > 1 and all(apart) else False
+
+
+def _are_categories(cells: dict[int, str], below: list[list[str]], options: ReadOptions) -> bool:
+    """Whether most of a row's words are values of text columns, here or in the training file."""
+    sources = (options.layout and options.layout.sources) or ()
+    known = {category.casefold() for source in sources for category in source.categories}
+    votes = [
+        cell.casefold() in known or any(row[column : column + 1] == [cell] for row in below)
+        for column, cell in cells.items()
+        if is_word(cell)
+    ]
+    return bool(options.encodes or known) and 2 * sum(votes) > len(votes)
 
 
 def _numbers_columns(cells: list[str], below: list[list[str]], label_recurs: bool) -> bool:

@@ -69,7 +69,10 @@ def export_libsvm(
     if zero_based is None:
         zero_based = bool(model.layout) and model.layout.index_base == 0
     if ranges and zero_based:
-        raise ModelFileError("svm-scale counts features from 1; export with zero_based=False")
+        raise ModelFileError(
+            "svm-scale counts features from 1; export with zero_based=False "
+            "(--no-zero-based), and number the data's features from 1"
+        )
     coef = model.dual_coef if model.multiclass else model.dual_coef[:, None]
     order = np.flatnonzero(coef.any(1))  # a fit under a transform keeps every row
     kernel_type = _KERNEL_TYPES[type(model.kernel)]

@@ -22,8 +22,8 @@ _SERIAL = re.compile(r"(?:^|\s)0:\S+")
 
 
 def is_libsvm(lines: list[str]) -> bool:
-    # A row of zeros is a bare label, which says nothing about the format.
     """Whether most of a file's first rows have `index:value` pairs."""
+    # A row of zeros is a bare label, which says nothing about the format.
     telling = (text for _, text in _rows(lines) if re.search(r"[\s:,;|]", text))
     votes = [_has_pairs(text) for text in islice(telling, SAMPLE_ROWS)]
     return any(votes) and 2 * sum(votes) >= len(votes)
@@ -36,7 +36,7 @@ def _has_pairs(text: str) -> bool:
 
 def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
     """The data in the lines of a LIBSVM file. X is sparse, unless `options` allow a dense one."""
-    if options.label is not None:
+    if options.label is not None or options.truth is not None:
         raise DataError("a LIBSVM file has its label first, so no label column can be chosen")
     line_numbers, labels, bodies = [], [], []
     for line, text in _rows(lines):
@@ -88,9 +88,9 @@ def read_libsvm(lines: list[str], options: ReadOptions) -> Dataset:
         refuse(repeated, "the index appears twice")
 
     y = None
-    labels_wanted = (
-        any(labels) and layout.label_position is not None if layout else options.labelled
-    )
+    labels_wanted = options.labelled
+    if layout:
+        labels_wanted = any(labels) and (options.scores or layout.label_position is not None)
     if labels_wanted:
         y = parse_labels(
             labels, options.label_type, ".", lambda row: f"line {line_numbers[row]}, label"

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from itertools import compress, islice
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,61 +30,38 @@ from jaxsvm.files.records import Record, Records
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
+class _Parsed(NamedTuple):
+    """The cells of a table's rows, before text is encoded and gaps are filled."""
+
+    numbers: np.ndarray  # the numeric columns side by side, with NaN in gaps
+    values: dict[int, np.ndarray]  # the numbers or the text of each source in use, by its index
+    labels: list[str]
+    lines: np.ndarray  # where each row starts
+    decimal: str
+
+
 def read_table(lines: list[str], options: ReadOptions) -> Dataset:
     """The data in the lines of a table. `read_data` describes the options."""
     rows, columns, sources = _find_sources(Records.of(lines, options), options)
-    numeric, text = (
-        [i for i, s in enumerate(sources) if s.kind == kind] for kind in ("number", "text")
-    )
-    numbers = dataclasses.replace(columns, features=[columns.features[i] for i in numeric])
-    decimal = options.decimal or _decimal_mark(rows, numbers, options)
-    allows_gaps = bool(options.missing) or any(source.fill is not None for source in sources)
-    words = [columns.features[i] for i in text] + [columns.label] * (columns.label is not None)
-    X, cells, lines_read = _parse(rows, numbers, words, decimal, options, allows_gaps)
-    values = dict(
-        zip(
-            [*numeric, *text],
-            [*X.T, *(np.array(own, object) for own in cells[: len(text)])],
-            strict=True,
-        )
-    )
-    labels = cells[-1] if columns.label is not None else []
-
-    # A file to predict may keep the label's column with no label in it. As text, NA is a class.
-    is_numeric = options.label_type == "number"
-    if options.missing and not options.label_type:
-        is_numeric = all(looks_numeric(label) or label.lower() in MISSING for label in set(labels))
-    absent = MISSING if is_numeric else {""}
-    unlabelled = np.array([label.lower() in absent for label in labels], bool)
-    kept = np.ones(len(X), bool)
-    for index in () if allows_gaps else text:
-        for row in np.flatnonzero(encoding.gaps(values[index]))[:1]:
-            place = f"line {lines_read[row]}, {columns.describe(columns.features[index])}"
-            raise DataError(f"{place}: the value is missing{_gap_advice(options)}")
+    parsed = _parse(rows, columns, sources, options)
     if options.encodes:
-        sources = encoding.learn(sources, values, columns, options)
-        values = {i: values[i] for i in sorted(values) if sources[i].kind != "unused"}
-    if options.missing:
-        kept = _complete_rows(
-            values if options.missing == "drop" else {}, unlabelled, len(X), options
-        )
-        labels, lines_read = list(compress(labels, kept)), lines_read[kept]
-    is_plain = all(source[1:] == ("number", (), None) for source in sources)
-    if not is_plain:
-        X = np.hstack(
-            [encoding.encode(sources[i], values[i][kept], options) for i in sorted(values)]
-        )
+        sources = encoding.learn(sources, parsed.values, columns, options)
+    used = [(s, parsed.values[i]) for i, s in enumerate(sources) if s.kind != "unused"]
 
-    y = None
-    if columns.label is not None and not (options.layout and unlabelled.all()):
-        column = columns.describe(columns.label)
-        y = parse_labels(
-            labels, options.label_type, decimal, lambda row: f"line {lines_read[row]}, {column}"
-        )
-        if y.dtype.kind == "f" and not (columns.names or options.layout) and options.label is None:
-            _check_last_column_is_filled(rows)
-        if y.dtype.kind == "f" and options.classes and not options.label_type:
-            y = _as_classes(y, labels)
+    unlabelled = _unlabelled(parsed, options)
+    has_labels = columns.label is not None and not (options.layout and unlabelled.all())
+    kept = np.ones(len(parsed.lines), bool)
+    if options.missing or (has_labels and _allows_gaps(sources, options) and options.scores):
+        kept = _complete_rows([values for _, values in used], unlabelled, options)
+    elif has_labels and _allows_gaps(sources, options) and unlabelled.any():
+        options.note(f"{unlabelled.sum():,} of {len(kept):,} rows lack a label, so none is scored")
+        has_labels = False
+
+    is_plain = all(source.kind == "number" and source.fill is None for source in sources)
+    X = parsed.numbers
+    if not is_plain:
+        X = np.hstack([encoding.encode(source, values[kept], options) for source, values in used])
+    y = _labels(parsed, kept, rows, columns, options) if has_labels else None
     return Dataset(X, y, options.layout or _layout(columns, y, None if is_plain else sources))
 
 
@@ -91,22 +69,20 @@ def read_column(lines: list[str], options: ReadOptions, column: str | int) -> tu
     """The name and the cells of one column, for the rows that `read_table` gives."""
     rows, columns, _ = _find_sources(Records.of(lines, options), options)
     place = position_of(column, columns.names, columns.count)
-    return (columns.names and columns.names[place]) or "id", [
-        _padded(row, columns)[place] for row in rows
-    ]
+    name = (columns.names and columns.names[place]) or "id"
+    return name, [_padded(row, columns)[place] for row in rows]
 
 
-def _parse(
-    rows: Records,
-    numbers: Columns,
-    words: list,
-    decimal: str,
-    options: ReadOptions,
-    allows_gaps: bool,
-) -> tuple[np.ndarray, list[list[str]], np.ndarray]:
-    """The numbers, with NaN in gaps, the cells of the columns `words`, and each row's line."""
-    values, lines, end = array("d"), array("q"), rows.start
-    pick, texts = _picker(numbers.features), [list[str]() for _ in words]
+def _parse(rows: Records, columns: Columns, sources: list[Source], options: ReadOptions) -> _Parsed:
+    numeric = [index for index, source in enumerate(sources) if source.kind == "number"]
+    textual = [index for index, source in enumerate(sources) if source.kind == "text"]
+    numbers = dataclasses.replace(columns, features=[columns.features[i] for i in numeric])
+    decimal = options.decimal or _decimal_mark(rows, numbers, options)
+    allows_gaps = _allows_gaps(sources, options)
+    texts = {columns.features[index]: list[str]() for index in textual}
+    labels: list[str] = [] if columns.label is None else texts.setdefault(columns.label, [])
+
+    flat, lines, end, pick = array("d"), array("q"), rows.start, _picker(numbers.features)
     for record in rows:
         if options.layout and record.line > end + 1:
             _check_no_empty_row(rows, range(end + 1, record.line), numbers)
@@ -115,30 +91,81 @@ def _parse(
         own = pick(cells)
         own = ["nan" if cell.lower() in MISSING else cell for cell in own] if allows_gaps else own
         try:
-            values.extend(parse_numbers(own, decimal))
+            flat.extend(parse_numbers(own, decimal))
         except ValueError:
             raise _bad_cell(record, numbers, decimal, options, allows_gaps) from None
         lines.append(record.line)
-        for text, column in zip(texts, words, strict=True):
+        for column, text in texts.items():
             text.append(cells[column])
-    X = np.frombuffer(values).reshape(len(lines), len(numbers.features))
+    X = np.frombuffer(flat).reshape(len(lines), len(numeric))
     if (wrong := (np.isinf(X) if allows_gaps else ~np.isfinite(X)).any(axis=1)).any():
         record = next(islice(rows, int(wrong.argmax()), None))
         raise _bad_cell(record, numbers, decimal, options, allows_gaps)
-    return X, texts, np.array(lines)
+
+    values = dict(zip(numeric, X.T, strict=True))
+    for index in textual:
+        values[index] = np.array(texts[column := columns.features[index]], object)
+        if not allows_gaps and (gaps := encoding.gaps(values[index])).any():
+            place = f"line {lines[gaps.argmax()]}, {columns.describe(column)}"
+            problem = number_problem(values[index][gaps.argmax()], decimal)
+            raise DataError(f"{place}: {problem}{_gap_advice(options)}")
+    return _Parsed(X, values, labels, np.array(lines), decimal)
+
+
+def _allows_gaps(sources: list[Source], options: ReadOptions) -> bool:
+    return bool(options.missing) or any(source.fill is not None for source in sources)
+
+
+def _unlabelled(parsed: _Parsed, options: ReadOptions) -> np.ndarray:
+    """Whether each row has a gap where its label belongs."""
+    distinct = set(parsed.labels)
+    is_numeric = options.label_type == "number"
+    if options.missing and not options.label_type:
+        is_numeric = not any(map(is_word, distinct))
+    marks = MISSING if is_numeric else options.label_gaps
+    absent = {label for label in distinct if label.lower() in marks}
+    if not absent:
+        return np.zeros(len(parsed.lines), bool)
+    return np.array([label in absent for label in parsed.labels])
 
 
 def _complete_rows(
-    values: dict[int, np.ndarray], unlabelled: np.ndarray, count: int, options: ReadOptions
+    features: list[np.ndarray], unlabelled: np.ndarray, options: ReadOptions
 ) -> np.ndarray:
-    kept = ~unlabelled if len(unlabelled) else np.ones(count, bool)
-    for own in values.values():
-        kept = kept & ~encoding.gaps(own)
+    """The rows that have a label and, if gaps are to be dropped, every feature."""
+    if unlabelled.all():
+        raise DataError("no row has a label; choose another column with --label")
+    kept, lacking = ~unlabelled, "value" if options.missing == "drop" else "label"
+    for values in features if options.missing == "drop" else ():
+        kept &= ~encoding.gaps(values)
     if not kept.any():
         raise DataError("every row has a missing value; give --missing fill, or --drop a column")
     if not kept.all():
-        options.note(f"{(~kept).sum():,} of {count:,} rows lack a value, and are left out")
+        options.note(f"{(~kept).sum():,} of {len(kept):,} rows lack a {lacking}, and are left out")
     return kept
+
+
+def _labels(
+    parsed: _Parsed, kept: np.ndarray, rows: Records, columns: Columns, options: ReadOptions
+) -> np.ndarray:
+    assert columns.label is not None
+    labels, lines = list(compress(parsed.labels, kept)), parsed.lines[kept]
+    column = columns.describe(columns.label)
+    try:
+        y = parse_labels(
+            labels, options.label_type, parsed.decimal, lambda row: f"line {lines[row]}, {column}"
+        )
+    except DataError as error:
+        if options.encodes and "the value is missing" in str(error):
+            raise DataError(f"{error}; --missing drop leaves out rows without a label") from None
+        if options.encodes and options.label is None and all(map(is_word, labels)):
+            raise DataError(f"{error}; if that is not the label, choose it with --label") from None
+        raise
+    if y.dtype.kind == "f" and not (columns.names or options.layout) and options.label is None:
+        _check_last_column_is_filled(rows)
+    if y.dtype.kind == "f" and options.classes and not options.label_type:
+        return _as_classes(y, labels)
+    return y
 
 
 def _gap_advice(options: ReadOptions) -> str:
@@ -148,20 +175,17 @@ def _gap_advice(options: ReadOptions) -> str:
 
 
 def _find_sources(records: Records, options: ReadOptions) -> tuple[Records, Columns, list[Source]]:
-    """`_find_rows`, and what each of the columns' `features` holds."""
+    """The rows of data, their columns, and a source for each of the columns' `features`."""
     layout = options.layout
     if layout is None or layout.sources is None:
         rows, columns = _find_rows(records, options)
-        plain = [Source("", "number")] * len(columns.features)
-        return (
-            rows,
-            columns,
-            encoding.choose_sources(rows, columns, options) if options.encodes else plain,
-        )
+        if options.encodes:
+            return rows, columns, encoding.choose_sources(rows, columns, options)
+        return rows, columns, [Source("", "number")] * len(columns.features)
 
     def lined_up(sources: list[Source], label: int | None) -> tuple[Records, Columns, list[Source]]:
         names = tuple(source.name for source in sources) if layout.feature_names else None
-        own = Layout(len(sources), names, layout.label_name, label)
+        own = Layout(len(sources), names, layout.label_name, label, sources=tuple(sources))
         return *_find_rows(records, dataclasses.replace(options, layout=own)), sources
 
     # Without a header, a file has all the training file's columns, or else only those in use.

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 import jaxsvm
 from jaxsvm.kernels import RBF, Linear
-from jaxsvm.plots import plot_model, plot_search
+from jaxsvm.plots import plot_model, plot_scores, plot_search
 from jaxsvm.selection import GridScores
 from tests.problems import clouds
 
@@ -98,3 +98,13 @@ def test_the_heat_map_frames_the_best_cell(ax):
     assert [tick.get_text() for tick in ax.get_yticklabels()] == ["1", "10", "1000"]
     np.testing.assert_array_equal(ax.images[0].get_array().filled(np.nan), scores.T)
     assert ax.patches[0].get_center().tolist() == [1, 2]
+
+
+def test_scores_leave_no_row_out(ax):
+    X, y = np.arange(6.0)[:, None], np.array(list("aabbcc"))
+    model = jaxsvm.fit_svc(Linear(), X, y)
+    assert [bars.get_data().values.sum() for bars in plot_scores(model, X, y, ax=ax).patches] == [
+        2
+    ] * 3
+    with pytest.raises(ValueError, match="no score for the label 'C'"):
+        plot_scores(model, X, list("aabbcC"), ax=ax)

@@ -79,6 +79,7 @@ def test_gaps_are_refused_dropped_or_filled(cli):
     ("column", "message"),
     [
         ([f"seen by {k}" for k in range(120)], "free text"),
+        ([f"${k},250.00" for k in range(120)], "units or thousands separators"),
         (["2020-01-31", "2021-02-28"] * 60, "dates"),
     ],
 )
@@ -215,3 +216,74 @@ def test_a_file_of_format_version_2_still_predicts(cli):
     Path("new.csv").write_text("wood,wing,mass\nnone,,50\noak,131,\n,99,50\n")
     assert cli("predict model new.csv").out.split() == ["owl", "jay", "wren"]
     assert "format version 2" in cli("info model").report["file"]
+
+
+@pytest.mark.parametrize(("label", "task"), [("kind", "svc"), ("wing", "svr")])
+@pytest.mark.parametrize("gap", ["", "NA"])
+def test_rows_without_a_label_are_predicted_but_not_fitted_or_scored(label, task, gap, cli):
+    BIRDS.assign(**{label: BIRDS[label].mask(BIRDS.index < 2)}).to_csv("birds.csv", na_rep=gap)
+    train = f"train birds.csv --label {label} --task {task} -o model"
+    if not gap:
+        assert "--missing drop" in cli(train, 1).err
+    assert cli(f"{train} --missing fill").report["data"].startswith("118 rows")
+    assert len(cli("predict model birds.csv").out.split()) == 120
+    assert cli("evaluate model birds.csv").report["rows"] == "118"
+
+
+def test_na_can_be_a_class_in_a_table_with_gaps(cli):
+    GAPPY.replace("jay", "NA").to_csv("birds.csv")
+    assert "'NA' (40)" in cli(f"{TRAIN} --missing fill --label-type text").report["classes"]
+    assert cli("evaluate model birds.csv").report["rows"] == "120"
+
+
+def test_a_first_row_of_categories_is_no_header(cli):
+    Path("t.csv").write_text("red,round,apple\nyellow,long,banana\n" * 9)
+    Path("new.csv").write_text("yellow,long\nred,round\n")
+    cli("train t.csv -o model")
+    assert cli("predict model new.csv").out.split() == ["banana", "apple"]
+    assert cli("train t.csv --task one-class -o model").report["data"].startswith("18 rows")
+
+
+@pytest.mark.parametrize("name", ["bird_id", "BirdId", "Ring ID", "Unnamed: 0.1"])
+def test_an_id_is_left_out_wherever_it_starts(name, cli):
+    BIRDS.set_axis(range(5000, 5120)).to_csv("birds.csv", index_label=name)
+    assert cli(TRAIN).report["features"] == FEATURES
+
+
+def test_advice_names_the_option_that_works(cli):
+    BIRDS[["wing", "mass", "wood", "kind"]].replace({"owl": "Jay"}).to_csv("t.csv")
+    assert "--label" in cli("train t.csv --task svr -o model", 1).err
+    notes = cli("train t.csv -o model").err
+    assert "such as 'wood', give --label" in notes and "'Jay', 'jay'" in notes
+    BIRDS.assign(**{"seen, by": [f"p{k}" for k in range(120)]}).to_csv("birds.csv", index=False)
+    assert "--drop 5" in cli(TRAIN, 1).err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train t.csv --kernel precomputed --drop 1 -o model",
+        "export model --float64 -o out",
+        "export model --zero-based -o out.onnx",
+        "plot model t.csv --kind scores --features a,b -o out.png",
+    ],
+)
+def test_an_option_without_effect_is_refused(line, cli):
+    assert " for " in cli(line, 2).err
+
+
+def test_scaling_keeps_counts_positive_for_chi2(cli):
+    BIRDS.to_csv("birds.csv")
+    cli(f"{TRAIN} --kernel chi2 --use wing,mass")
+    model = jaxsvm.load("model")
+    assert model.shift is None and list(model.scale) == [BIRDS.wing.max(), BIRDS.mass.max()]
+
+
+def test_outliers_in_libsvm_data_are_evaluated_by_its_labels(cli):
+    inliers = "".join(f"1 1:{k / 20}\n" for k in range(1, 20))
+    Path("inliers").write_text(inliers)
+    Path("mixed").write_text(inliers + "-1 1:9\n-1 1:0.5 2:9\n")
+    cli("train inliers --task one-class --gamma 1 -o model")
+    assert cli("evaluate model mixed").report["AUC"] == "1.0000"
+    assert "label first" in cli("evaluate model mixed --label 2", 1).err
+    cli("plot model mixed -o scores.png")
