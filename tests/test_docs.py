@@ -20,7 +20,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
     names = {"__name__": "example"}
-    for example in examples(page):
+    # skl2onnx may not import with the newest scikit-learn, so its example comes last.
+    for example in sorted(examples(page), key=lambda example: "skl2onnx" in example):
+        if "skl2onnx" in example:
+            pytest.importorskip("skl2onnx", exc_type=ImportError)
         exec(compile(example, page.name, "exec"), names)
 
 

@@ -66,7 +66,7 @@ def while_loop(goes_on: Callable[[_T], Condition], body: Callable[[_T], _T], car
 
 
 def fori_loop(
-    start: Scalar | np.integer, stop: Scalar, body: Callable[[Array, _T], _T], carry: _T
+    start: Scalar | np.integer, stop: Scalar, body: Callable[[Array, _T], _T], carry: Tree
 ) -> _T:
     if is_traced(stop, carry):
         return lax.fori_loop(

@@ -148,7 +148,8 @@ def _by_library(K: Array, ridge: Scalar) -> Array:
 def _inverse_cholesky_by_panels(K: Array, ridge: Scalar) -> Array:
     """By XLA's own products: after a LAPACK call, spinning BLAS threads would halve its speed."""
     size, panels = len(K), -(-len(K) // _PANEL)
-    K, W = jnp.pad(K, (0, panels * _PANEL - size)), jnp.zeros_like(K, shape=(0, 0))
+    K = jnp.pad(K, (0, panels * _PANEL - size))
+    W: Array = jnp.zeros_like(K, shape=(0, 0))
     index = jnp.arange(_PANEL)
 
     def eliminate(j: Array, both: Array) -> Array:

@@ -99,7 +99,7 @@ def _add_sparse_products(
     rank = jnp.cumsum(used, dtype=jnp.int32)
     capacity = min(Z.width, _TABLE_COLUMNS, block.values.size)
 
-    def add_part(part: Array, total: jax.Array) -> Array:
+    def add_part(part: Array, total: Array) -> Array:
         slot = rank - part * capacity
         slot = jnp.where(used & (slot > 0) & (slot <= capacity), slot, 0)
 
@@ -114,15 +114,15 @@ def _add_sparse_products(
 
 
 def _add_products(
-    total: jax.Array, Z: SparseRows, table: Array, slots_of: Callable[[Array], Array]
+    total: Array, Z: SparseRows, table: Array, slots_of: Callable[[Array], Array]
 ) -> Array:
     """Add Z @ matrix to `total`, where row j of the matrix is `table[slots_of(j)]`."""
 
-    def add(total: jax.Array, rows: Array, columns: Array, values: Array) -> jax.Array:
+    def add(total: Array, rows: Array, columns: Array, values: Array) -> Array:
         slots, values = lax.optimization_barrier((slots_of(columns), values))
         # Written out, the sum compiles to one vectorised loop with no temporary.
         terms = (values[:, k, None] * _take(table, slots[:, k]) for k in range(SEGMENT))
-        return total.at[rows].add(sum(terms))
+        return jnp.asarray(total).at[rows].add(sum(terms))
 
     return fold(Z, add, total)
 

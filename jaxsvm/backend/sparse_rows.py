@@ -40,6 +40,8 @@ class SparseRows:
     @classmethod
     def from_scipy(cls, matrix: "sparray") -> "SparseRows":
         """Copy a SciPy sparse matrix of any format. Values other than float32 become float64."""
+        from scipy.sparse import csr_array
+
         if matrix.ndim != 2 or not 0 < matrix.shape[1] < 2**31:
             raise ValueError(
                 f"a sparse matrix needs rows, and 1 to 2**31 - 1 columns, not shape {matrix.shape}"
@@ -49,6 +51,7 @@ class SparseRows:
         dtype = np.float32 if matrix.dtype == np.float32 else np.float64
         csr = matrix.tocsr(copy=True).astype(dtype, copy=False)
         csr.sum_duplicates()
+        csr.eliminate_zeros()
         lengths = np.diff(csr.indptr)
         count = np.maximum(-(-lengths // SEGMENT), 1).astype(np.int32)
         start = np.cumsum(count, dtype=np.int32) - count
@@ -63,7 +66,9 @@ class SparseRows:
         values.reshape(-1)[places] = csr.data
         columns.reshape(-1)[places] = csr.indices
         owner = np.pad(np.repeat(start, count), (0, segments - used), constant_values=used)
-        return cls(values, columns, owner, start, count, int(matrix.shape[1]))
+        rows = cls(values, columns, owner, start, count, int(matrix.shape[1]))
+        vars(rows)["csr"] = csr_array(csr)  # which would take as long to make again
+        return rows
 
     def to_scipy(self) -> "csr_array":
         """These rows as a `scipy.sparse.csr_array`."""

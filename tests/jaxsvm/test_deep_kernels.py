@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsvm
@@ -84,25 +83,25 @@ def test_a_model_keeps_what_its_kernel_closed_over():
     assert_allclose(decision_function(model, X), decision_function(expected, X), atol=1e-4)
 
 
-def networks():
-    """Functions of (x, params), and their params."""
-    key, dense = jax.random.key(0), linen.Dense(2)
-    layers = [equinox.nn.MLP(3, 2, 4, 1, key=key), equinox.nn.Dropout(inference=True)]
-    rngs = nnx.Rngs(0)
-    dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
-    return {
-        "equinox": (lambda x, net: net(x), equinox.nn.Sequential(layers)),
-        "linen": (lambda x, params: dense.apply(params, x), dense.init(key, X[0])),
-        "nnx": (
-            lambda x, net: net(x),
-            nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), jnp.tanh, dropout),
-        ),
-    }
+def network(library):
+    """A function of (x, params), and its params."""
+    key = jax.random.key(0)
+    if library == "equinox":
+        layers = [equinox.nn.MLP(3, 2, 4, 1, key=key), equinox.nn.Dropout(inference=True)]
+        return lambda x, net: net(x), equinox.nn.Sequential(layers)
+    # Flax's releases lag those of JAX, whose private names it uses.
+    flax = pytest.importorskip(f"flax.{library}", exc_type=ImportError)
+    if library == "linen":
+        dense = flax.Dense(2)
+        return lambda x, params: dense.apply(params, x), dense.init(key, X[0])
+    rngs = flax.Rngs(0)
+    dropout = flax.Dropout(0.5, deterministic=True, rngs=rngs)
+    return lambda x, net: net(x), flax.Sequential(flax.Linear(3, 2, rngs=rngs), jnp.tanh, dropout)
 
 
 @pytest.mark.parametrize("library", ["equinox", "linen", "nnx"])
 def test_modules_serve_as_parameters(library):
-    apply, params = networks()[library]
+    apply, params = network(library)
     mapped = Mapped(RBF(0.5), apply, params)
     custom = Custom(lambda x, z, net: RBF(0.5)(apply(x, net), apply(z, net)), params)
     rows = np.array([apply(jnp.asarray(x), params) for x in X])

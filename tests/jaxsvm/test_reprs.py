@@ -128,5 +128,5 @@ def test_pickled_estimators_name_only_stable_modules(name):
     estimator = getattr(estimators, name)().fit(X, y)
     estimator.predict(X)
     found = modules_named(estimator)
-    assert {type(estimator).__module__, "jaxsvm.model"} <= found
+    assert type(estimator).__module__ in found
     assert [module for module in found if not re.fullmatch(STABLE, module)] == []

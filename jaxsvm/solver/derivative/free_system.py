@@ -165,7 +165,7 @@ def _by_cholesky(kernel: Kernel, X: Rows, groups: _Groups, count: Array) -> _Fac
         centring = (part(left, i)[:, :, None] * part(right, j)[:, None]).sum(0)
         return jnp.where(i == j, ridge, 0) * jnp.eye(tile) - centring
 
-    factor = cholesky.factorise(tiles, used_tiles, addend)
+    factor = cholesky.factorise(jnp.asarray(tiles), used_tiles, addend)
 
     def inverse(right: Array) -> Array:
         # The ridge alone would magnify the null space. Filter that out, before and after.

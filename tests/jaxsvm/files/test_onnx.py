@@ -5,7 +5,6 @@ import onnx
 import onnxruntime
 import pytest
 import scipy.sparse
-import skl2onnx
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -101,6 +100,8 @@ def test_code_is_refused(tmp_path):
     ],
 )
 def test_a_pipeline_converts_with_skl2onnx(estimator, y):
+    # Its releases lag those of scikit-learn, whose private names it imports.
+    skl2onnx = pytest.importorskip("skl2onnx", exc_type=ImportError)
     pipeline, rows = make_pipeline(StandardScaler(), estimator).fit(X, y), np.float32(NEW[9:])
     found, *rest = run(skl2onnx.to_onnx(pipeline, rows[:1]).SerializeToString(), rows)
     if rest:

@@ -82,7 +82,7 @@ def test_score_routes_too(routing, searches):
 
 
 def test_metadata_without_a_request_is_an_error(routing, searches):
-    for search in searches(scoring="neg_mean_absolute_error"):
+    for search in searches(scoring=error_scorer(None)):
         with pytest.raises(UnsetMetadataPassedError, match="sample_weight"):
             search.fit(X, Y, sample_weight=WEIGHT)
         with pytest.raises(TypeError, match="groups"):
