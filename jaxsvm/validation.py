@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvm.backend.engine import is_traced, namespace
+from jaxsvm.backend.row_blocks import squared_row_lengths
 from jaxsvm.backend.types import Array, Condition, Scalar
 from jaxsvm.sparse import SparseRows
 
@@ -94,7 +95,7 @@ class Checks:
             values = X.values if isinstance(X, SparseRows) else X
             self.require(jnp.isfinite(values).all(), name, "must be finite")
             return None
-        squares = X.multiply(X).sum(1) if is_scipy(X) else np.einsum("ij,ij->i", X, X)
+        squares = squared_row_lengths(X) if is_scipy(X) else np.einsum("ij,ij->i", X, X)
         if squares.max(initial=0) < np.inf:
             return squares
         for row in np.flatnonzero(~np.isfinite(squares)):

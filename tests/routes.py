@@ -34,7 +34,7 @@ def _routes(engine):
 
 
 # Between them, these take every algorithm. The last has those that large compiled fits choose.
-ROUTES = {"default": Route(), **_routes("numpy")}
+ROUTES = {"default": Route(), "gradient": Route(linear=Plan("gradient")), **_routes("numpy")}
 ROUTES["compiled"] = Route(Plan("decomposition", "xla"), Plan("linear", "xla"), least_rows=257)
 # Each shape compiles for seconds, so most tests take these only in the thorough profile.
 COMPILED_ROUTES = {f"compiled {name}": route for name, route in _routes("xla").items()}

@@ -62,9 +62,10 @@ class SparseRows:
         segments = (used // bucket + 1) * bucket
         values = np.zeros((segments, SEGMENT), dtype)
         columns = np.zeros((segments, SEGMENT), np.int32)
-        places = ranges(start.astype(np.int64) * SEGMENT, lengths)
-        values.reshape(-1)[places] = csr.data
-        columns.reshape(-1)[places] = csr.indices
+        gaps = count.astype(np.int64) * SEGMENT - lengths
+        is_stored = np.tile([True, False], len(count)).repeat(np.c_[lengths, gaps].ravel())
+        values[:used].reshape(-1)[is_stored] = csr.data
+        columns[:used].reshape(-1)[is_stored] = csr.indices
         owner = np.pad(np.repeat(start, count), (0, segments - used), constant_values=used)
         rows = cls(values, columns, owner, start, count, int(matrix.shape[1]))
         vars(rows)["csr"] = csr_array(csr)  # which would take as long to make again

@@ -139,9 +139,8 @@ class Training:
         X = rounded(self.plain_kernel.X) if isinstance(self.plain_kernel, Augmented) else X
         is_sparse = has_rows and (is_scipy(X) or isinstance(X, sparse.SparseRows))
         features = mean_row_length(X) if has_rows else 1
-        return Shape(
-            rows, sides, features, is_sparse, row_sets, sharing, self.n_rows, repeats=repeats
-        )
+        shape = Shape(rows, sides, features, is_sparse, row_sets, sharing, self.n_rows)
+        return shape._replace(repeats=repeats, columns=X.shape[1])
 
     def solver_input(self) -> tuple[Kernel, sparse.Rows | SharedRows]:
         if isinstance(self.kernel, Precomputed):

@@ -24,7 +24,7 @@ from jaxsvm.backend.types import Array, Condition, Scalar, Tree
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.precomputed import Augmented
-from jaxsvm.solver import batched, decomposition, lagrangian, small
+from jaxsvm.solver import batched, decomposition, gradient, lagrangian, small
 from jaxsvm.solver.dataset import Dataset
 from jaxsvm.solver.interior import gram, linear, tall
 from jaxsvm.solver.monitor import Pace
@@ -40,6 +40,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "interior": gram,
     "batched": batched,
     "decomposition": decomposition,
+    "gradient": gradient,
     "lagrangian": lagrangian,
     "linear": linear,
     "tall": tall,

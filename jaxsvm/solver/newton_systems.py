@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsvm.backend.engine import namespace
 from jaxsvm.backend.linalg import marked_gram, plain_product, solve, squared_lengths
-from jaxsvm.backend.threads import MOST_WORKERS, map_in_threads
+from jaxsvm.backend.row_blocks import RowBlocks
 from jaxsvm.backend.types import Array
 from jaxsvm.sparse import Rows, SparseRows
 from jaxsvm.validation import Matrix, is_scipy
@@ -20,7 +20,6 @@ from jaxsvm.validation import Matrix, is_scipy
 # rows for each feature, and at least as many as this number of multiplications allows.
 _SAMPLE_ROWS, _SAMPLE_PRODUCTS = 12, 1 << 28
 _CG_TOLERANCE, _CG_STEPS = 0.1, 200  # the free rows change, so a finer solve is wasted
-_SHARED_ENTRIES = 1 << 20  # stored entries, from which threads share a sparse product
 _TILE_ROWS = 2048  # that are copied at a time, and stay in cache
 
 
@@ -87,21 +86,18 @@ class NewtonSystem:
         self._free, self._gram = free, gram
         return gram
 
+    @functools.cached_property
+    def _rows(self) -> RowBlocks:
+        return RowBlocks.of(self._matrix, self._matrix.shape[0])
+
     def _by_conjugate_gradients(self, free: Array, diagonal: Array, right: Array) -> Array:
         from scipy.sparse.linalg import LinearOperator, cg  # slow to import
 
-        index, gain = np.flatnonzero(free), np.ones(len(free)) if self._gain is None else self._gain
-        is_large = is_scipy(self._matrix) and self._matrix.nnz * free.mean() >= _SHARED_ENTRIES
-
-        def share(own: np.ndarray) -> tuple[Matrix, Matrix, Array]:
-            rows = self._matrix[own]
-            return rows, rows.T, gain[own]
-
-        shares = map_in_threads(share, np.array_split(index, MOST_WORKERS if is_large else 1))
+        index = np.flatnonzero(free)
+        rows, gain = self._rows.take(index), 1 if self._gain is None else self._gain[index]
 
         def times(v: np.ndarray) -> np.ndarray:
-            parts = map_in_threads(lambda own: own[1] @ (own[2] * (own[0] @ v)), shares)
-            return functools.reduce(operator.add, parts, v * np.asarray(diagonal))
+            return rows.combine(gain * rows.times(v)) + v * np.asarray(diagonal)
 
         hessian = LinearOperator((len(right),) * 2, times, dtype=float)
         return cg(hessian, right, rtol=_CG_TOLERANCE, maxiter=_CG_STEPS)[0]

@@ -8,7 +8,7 @@ from jaxsvm.backend.devices import PRODUCTS_PER_ENTRY
 from jaxsvm.backend.types import Engine
 
 AlgorithmName: TypeAlias = Literal[
-    "small", "interior", "batched", "decomposition", "lagrangian", "linear", "tall"
+    "small", "interior", "batched", "decomposition", "gradient", "lagrangian", "linear", "tall"
 ]
 Precision: TypeAlias = Literal["float32", "float64"]
 AUTO = -1
@@ -30,7 +30,7 @@ class Plan:
 
     Attributes:
         algorithm: "small", "batched", "decomposition" or "interior" for any kernel. The linear
-            kernel also has "lagrangian", "linear" and "tall".
+            kernel also has "gradient", "lagrangian", "linear" and "tall".
         engine: "numpy" or "xla".
         precision: "float32" or "float64", for the kernel entries that choose the steps.
         batch: How many problems step together: pairs of classes, or members of a `vmap`.
@@ -123,6 +123,7 @@ class Shape(NamedTuple):
     all_sets: int = 1  # of any size
     repeats: int = 1  # how often the call solves each, as for values of C
     is_path: bool = False  # whether each solution is a close start for the next
+    columns: int = 0
 
     @property
     def variables(self) -> int:

@@ -31,6 +31,8 @@ _BATCHED_VARIABLES = 2600  # beyond this, shrinking saves more than a batch or a
 _COMPILED_STEP_VARIABLES = 6000  # the same, if the steps are compiled
 _TALL_ROWS = 50_000  # below this, solving the parts takes as long as solving the whole
 _MANY_SPARSE_ROWS = 10_000  # with fewer, the interior-point method is the quicker
+# With more rows, or shorter ones as of categories, the dual is too near singular for "gradient".
+_ROWS_FOR_EACH_COLUMN, _LEAST_ROW_LENGTH = 4, 24
 _LEAST_STEPS = 1000  # with a lower `max_iter`, only "linear" is sure to have a good iterate
 # From these seconds of work in NumPy, it pays to compile the whole solver, or only its SMO step.
 _REPAYS_FROM, _STEPS_REPAY_FROM = 4.5, 1.0
@@ -43,7 +45,7 @@ def make_plan(kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     has_ridge = (
         is_linear_with_ridge(kernel)
         and not settings.traced
-        and given.algorithm in ("auto", "lagrangian")
+        and given.algorithm in ("auto", "gradient", "lagrangian")
     )
     engine = "numpy" if compiles_steps or has_ridge else _engine(kernel, shape, settings)
     padded = engine == "xla" and not settings.traced
@@ -68,8 +70,8 @@ def make_plan(kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     )
     algorithm = "decomposition" if sharded else _algorithm(kernel, shape, settings, plan)
     if has_ridge:
-        algorithm = "lagrangian"
-    elif given.algorithm != "auto" and not sharded and shape.rows >= 4:
+        algorithm = "gradient" if _suits_gradient(shape, settings) else "lagrangian"
+    if given.algorithm != "auto" and not sharded and shape.rows >= 4:
         algorithm = _checked(given.algorithm, kernel, shape, settings, engine)
     return SIZES[algorithm](plan.changed(algorithm=algorithm), kernel, shape, settings)
 
@@ -129,6 +131,12 @@ def _suits_batch(shape: Shape) -> bool:
     return is_many and shape.variables <= _BATCHED_VARIABLES
 
 
+def _suits_gradient(shape: Shape, settings: Settings) -> bool:
+    is_wide = shape.sparse and shape.rows <= _ROWS_FOR_EACH_COLUMN * shape.columns
+    is_text = is_wide and shape.features >= _LEAST_ROW_LENGTH
+    return is_text and shape.rows > TINY_ROWS and settings.max_steps >= _LEAST_STEPS
+
+
 def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> AlgorithmName:
     variables, in_numpy = shape.variables, plan.engine == "numpy"
     is_small = variables <= _SMALL_VARIABLES and COPIES * 8 * variables**2 <= plan.memory
@@ -153,6 +161,8 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
         return "small" if is_small else "decomposition"
     if settings.traced or settings.max_steps < _LEAST_STEPS:
         return "linear"
+    if in_numpy and _suits_gradient(shape, settings):
+        return "gradient"
     if in_numpy and settings.is_warm:  # the interior-point methods cannot start from a model
         return "lagrangian"
     if not shape.sparse and shape.rows >= max(
@@ -168,10 +178,14 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
 def _checked(
     algorithm: AlgorithmName, kernel: Kernel, shape: Shape, settings: Settings, engine: Engine
 ) -> AlgorithmName:
-    if algorithm in ("lagrangian", "linear", "tall") and not is_linear(kernel):
+    takes_ridge = algorithm in ("gradient", "lagrangian") and not settings.traced
+    is_suited = is_linear(kernel) or (takes_ridge and is_linear_with_ridge(kernel))
+    if algorithm in ("gradient", "lagrangian", "linear", "tall") and not is_suited:
         squared = " with a loss that is not squared" if is_linear_with_ridge(kernel) else ""
-        where = " under a transform" if squared and algorithm == "lagrangian" else ""
+        where = " under a transform" if squared and algorithm in ("gradient", "lagrangian") else ""
         raise ValueError(f"The algorithm {algorithm!r} needs the Linear kernel{squared}{where}.")
+    if algorithm == "gradient" and engine == "xla":
+        raise ValueError("The algorithm 'gradient' cannot be compiled.")
     if shape.sparse and algorithm == "tall":
         raise ValueError("The algorithm 'tall' needs dense rows.")
     if shape.sparse and algorithm == "lagrangian" and engine == "xla":

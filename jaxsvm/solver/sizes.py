@@ -198,6 +198,11 @@ def _lagrangian(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) ->
     return plan.changed(first_budget=max(steps, 1.0), fallback=fallback, is_iterative=is_iterative)
 
 
+def _gradient(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
+    algorithm: AlgorithmName = "linear" if is_linear(kernel) else "lagrangian"
+    return plan.changed(fallback=_fallback(algorithm, plan, kernel, shape, settings))
+
+
 def _tall(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     """Its parts are its working sets, and its fallback solves them. NumPy does the rest."""
     rows = _chosen(settings.given.working_set, part_size(shape.all_rows, int(shape.features)))
@@ -215,6 +220,7 @@ SIZES: dict[AlgorithmName, Callable[[Plan, Kernel, Shape, Settings], Plan]] = {
     "interior": _interior,
     "batched": _batched,
     "decomposition": _decomposition,
+    "gradient": _gradient,
     "lagrangian": _lagrangian,
     "linear": _linear,
     "tall": _tall,
