@@ -42,7 +42,6 @@ from jaxsvm.solver.small import gram_matrices
 from jaxsvm.solver.working_set import Point, flat, rows_of, solve_round, with_values
 from jaxsvm.status import Status
 
-_LEAST_PATIENCE = 10_000  # steps, which take about as long as the fallback does
 _LEAST_SHRINK = 1e-4  # of the violation in one round, which float32 gradients can still resolve
 _EXP_ROUNDINGS = 4  # that a stored RBF entry can be off by, since its exp is taken in float32
 _UNDERFLOW = 1e-15  # added to each size, to cover float32 entries that underflow
@@ -267,7 +266,7 @@ def _after_round(
 
 
 def _patience(problem: Problem) -> int:
-    return problem.plan.patience * flat(problem.qp.lower).shape[-1] + _LEAST_PATIENCE
+    return problem.plan.patience * flat(problem.qp.lower).shape[-1] + problem.plan.least_patience
 
 
 def _is_spent(problem: Problem, goal: Goal, steps: Array) -> Array:

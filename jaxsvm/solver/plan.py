@@ -62,6 +62,7 @@ class Plan:
     first_budget: float = field(default=1.0, repr=False)  # of the first call to `advance`
     round_steps: int = field(default=0, repr=False)  # SMO steps before the first Newton step
     patience: int = field(default=0, repr=False)  # SMO steps for each variable, until the fallback
+    least_patience: int = field(default=0, repr=False)  # steps on top of those
     accuracy: float = field(default=1.0, repr=False)  # the share of `tol` that it works to
     tile_scale: int = field(default=1, repr=False)  # of a tile's sides, against those for a CPU
     cache_batch: int = field(default=0, repr=False)  # rows that are computed at a time
@@ -138,6 +139,10 @@ class Shape(NamedTuple):
     def is_wide(self) -> bool:
         """Whether a matrix of features × features would be too large to factorise often."""
         return self.sparse or self.features > min(max(self.rows / 2, 128), 1024)
+
+    def is_narrow(self, memory: float) -> bool:
+        """Whether it is not wide, and a copy of the rows for each side fits in memory."""
+        return not self.is_wide and 8 * self.variables * self.features <= memory
 
     def table_fits(self, memory: float) -> bool:
         """Whether the float32 Gram matrix of all rows leaves room for its padding and the rest."""

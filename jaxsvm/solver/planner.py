@@ -169,8 +169,8 @@ def _algorithm(kernel: Kernel, shape: Shape, settings: Settings, plan: Plan) -> 
         _TALL_ROWS, 3 * part_size(shape.rows, int(shape.features))
     ):
         return "tall"
-    is_narrow = not shape.is_wide and 8 * variables * shape.features <= plan.memory
-    if in_numpy and (is_narrow or (shape.sparse and shape.rows >= _MANY_SPARSE_ROWS)):
+    is_long = shape.sparse and shape.rows >= _MANY_SPARSE_ROWS
+    if in_numpy and (shape.is_narrow(plan.memory) or is_long):
         return "lagrangian"
     return "small" if in_numpy and is_small else "linear"
 

@@ -12,6 +12,9 @@ from jaxsvm.solver.plan import AUTO, COPIES, MANY, AlgorithmName, Plan, Precisio
 
 # Each size of Newton step takes a second to compile, and under a transform one must serve.
 _COMPILED_NEWTON_SIZES, _TRACED_NEWTON_SIZE = (512, 1024, 1280, 1536, 2048, 2560, 3072, 4096), 1536
+# SMO steps that take about as long as the fallback of a small problem, or of a batched one.
+_SMALL_PATIENCE, _BATCHED_PATIENCE = 2000, 10_000
+_LINEAR_TABLE_ROWS = 4000  # with more, a table costs more than the few steps that would read it
 _GRAM_ROWS = 4096  # the most whose Gram matrix a fallback factorises
 
 
@@ -62,7 +65,7 @@ def _small(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan
     fallback = _fallback(
         "linear" if is_linear(kernel) else "interior", plan, kernel, shape, settings
     )
-    plan = plan.changed(fallback=fallback)
+    plan = plan.changed(fallback=fallback, least_patience=_SMALL_PATIENCE)
     if plan.engine == "xla":
         # A call costs as much as a small pair. A step is so quick that Newton steps do not pay.
         most = min(12, (1 << 24) // matrix_bytes) if shape.row_sets >= 24 else 1
@@ -89,11 +92,15 @@ def _small(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan
 def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Plan:
     variables = shape.variables
     shares = plan.engine == "numpy" and shape.table_fits(plan.memory)
+    is_low_rank = is_linear(kernel) and plan.engine == "numpy" and shape.is_narrow(plan.memory)
     # Without a table, a batch of many is quicker in rounds, unless those would compute as many
     # entries as its matrices have. The sizes are the quickest measured.
     is_whole = variables <= 512 * shape.sharing**0.3 or shape.row_sets < MANY or shape.is_costly
-    is_whole = _chosen(settings.given.working_set, not (shares or is_whole)) == 0
-    working_set = 0 if is_whole else _working_set(160 if variables < 1000 else 224, shape, settings)
+    working_set = 0 if shares or is_whole else 160 if variables < 1000 else 224
+    if is_low_rank and shape.all_rows > _LINEAR_TABLE_ROWS and variables > 128:
+        working_set = 96
+    is_whole = _chosen(settings.given.working_set, working_set) == 0
+    working_set = 0 if is_whole else _working_set(working_set, shape, settings)
     shares, precision = shares and is_whole, _precision(kernel, settings)
     if is_whole and settings.given.precision != "float64":
         precision = "float32"  # stored entries are computed in float64, so any kernel will do
@@ -106,6 +113,11 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
     most = int(min(plan.memory / (5 if shares else 1), 1 << 27)) // set_bytes
     algorithm: AlgorithmName = "linear" if is_linear(kernel) else "decomposition"
     is_many = shape.all_sets * shape.sharing >= MANY
+    patience = 50 if plan.compiles_steps else 20 if shape.row_sets * shape.sharing >= MANY else 5
+    least_patience = _BATCHED_PATIENCE
+    if is_low_rank:  # SMO can crawl, and the fallback is quick. A step costs less in a large batch.
+        algorithm, patience = "lagrangian", 0
+        least_patience = min(300 + 8 * shape.all_sets * shape.sharing, 3000)
     return plan.changed(
         **_batch_sizes(most if plan.engine == "numpy" else min(most, 12), shape, settings, plan),
         precision=precision,
@@ -120,7 +132,8 @@ def _batched(plan: Plan, kernel: Kernel, shape: Shape, settings: Settings) -> Pl
         else 0,
         is_semidefinite=plan.engine == "numpy"
         and not (isinstance(kernel, Precomputed) or is_indefinite(kernel)),
-        patience=50 if plan.compiles_steps else 20 if shape.row_sets * shape.sharing >= MANY else 5,
+        patience=patience,
+        least_patience=least_patience,
         fallback=_fallback(algorithm, plan, kernel, shape, settings),
     )
 

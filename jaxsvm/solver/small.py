@@ -32,7 +32,6 @@ from jaxsvm.solver.working_set import flat, rows_of, subproblem, with_values
 from jaxsvm.status import Status
 
 _EPS = 2.0**-52
-_LEAST_PATIENCE = 2000  # steps, which take less time than the fallback does
 # Relative to the diagonal. The inverse of a singular block then keeps half of float64's digits.
 _RIDGE = 1e-9
 _BATCH_COST = 16  # of a Newton step's entry against a kernel's, which keeps large ones apart
@@ -81,7 +80,7 @@ def advance(problem: Problem, state: State, _budget: Scalar, _stage: int | None)
     """One round: a Newton step unless it is the first, and then SMO."""
     xp, plan, K, qp, goal = namespace(state), problem.plan, problem.data, problem.qp, problem.goal
     coef, scores = state.coef, state.scores
-    patience = plan.patience * (qp.lower < qp.upper).sum((-2, -1)) + _LEAST_PATIENCE
+    patience = plan.patience * (qp.lower < qp.upper).sum((-2, -1)) + plan.least_patience
     limit = last = xp.minimum(patience, goal.max_steps)
     is_first = state.violation == np.inf
     if plan.newton_rows:
