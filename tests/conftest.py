@@ -36,6 +36,9 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="jaxsvm-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["JAXSVM_TEST_PROGRAMS"] = folder.name
+        # XLA's older code generator is two to four times as quick. Later releases have removed it.
+        if jax.__version__.startswith("0.10.") and "XLA_FLAGS" not in os.environ:
+            os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
     for module in ("scipy.linalg", "cvxopt"):  # each has a BLAS of its own
         importlib.import_module(module)
     threadpoolctl.threadpool_limits(1, "blas")  # its waiting threads would slow the other worker

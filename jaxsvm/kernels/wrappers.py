@@ -1,5 +1,6 @@
 """Kernels that wrap a user's function, or that give another kernel a view of the rows."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -64,10 +65,12 @@ class Columns(Kernel):
     Args:
         kernel: The kernel on those features. A gamma of "scale" is worked out from them alone.
         columns: Their distinct indices, or a mask with an entry for each feature.
+        n_features: The width that the rows must have, if it is known. A mask sets it.
     """
 
     kernel: Kernel
     columns: Sequence[int] = static()
+    n_features: int | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         given = np.atleast_1d(self.columns)
@@ -78,6 +81,8 @@ class Columns(Kernel):
                 f"{self.columns!r}."
             )
         object.__setattr__(self, "columns", tuple(index.tolist()))
+        if given.dtype == bool:
+            object.__setattr__(self, "n_features", len(given))
 
     def __call__(self, x: Point, z: Point) -> Array:
         x, z = coordinates(x, z)
@@ -87,6 +92,8 @@ class Columns(Kernel):
 
 def column_indices(kernel: Columns, width: int) -> np.ndarray:
     """The kernel's columns, checked against rows of this width, and counted from the left."""
+    if kernel.n_features not in (None, width):
+        raise ValueError(f"columns is a mask for {kernel.n_features} features, but X has {width}.")
     index = np.array(kernel.columns, np.int32)
     if len(outside := index[(index < -width) | (index >= width)]):
         raise ValueError(f"columns has the index {outside[0]}, but there are {width} features.")

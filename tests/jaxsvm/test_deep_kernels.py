@@ -42,6 +42,13 @@ def test_a_wrapper_takes_the_route_of_its_inner_kernel(inner):
         assert_array_equal(*(grid.scores for grid in grids))
 
 
+@pytest.mark.parametrize("mask", [[True, False], [True, False, True, False]])
+def test_a_mask_of_the_wrong_length_is_refused(mask):
+    for use in gram, lambda kernel, X: fit_svc(kernel, X, Y):
+        with pytest.raises(ValueError, match=f"mask for {len(mask)} features, but X has 3"):
+            use(Columns(RBF(1.0), mask), X)
+
+
 def test_the_gradient_of_a_deep_kernel_is_that_of_mapping_by_hand():
     ours = jax.grad(lambda W: loss(Mapped(RBF(), layer, W), X))(W)
     assert_allclose(ours, jax.grad(lambda W: loss(RBF(), layer(X, W)))(W), atol=1e-4)
