@@ -11,6 +11,7 @@ from jaxsvm.kernels.blocks import has_product_form
 from jaxsvm.kernels.engines import choose_engine
 from jaxsvm.kernels.inner_product import is_linear
 from jaxsvm.kernels.precomputed import is_linear_with_ridge
+from jaxsvm.kernels.radial import DistanceKernel
 from jaxsvm.solver.plan import (
     ANY_PLAN,
     COPIES,
@@ -92,21 +93,18 @@ def _tile_scale(kernel: Kernel, shape: Shape, settings: Settings) -> int:
 
 
 def _engine(kernel: Kernel, shape: Shape, settings: Settings) -> Engine:
-    problems, linear = shape.row_sets * shape.sharing * shape.repeats, is_linear(kernel)
-    entries = problems * work_in_entries(kernel, shape.rows, shape.features)
-    # The times are NumPy's on two cores. Wide products and batches are no faster in XLA.
-    if linear and (shape.sparse or settings.is_warm):
-        seconds = 0.0
-    elif linear:
-        seconds = problems * shape.rows * 4e-5
-    elif shape.sparse:
-        seconds = entries * 2e-8
+    # NumPy's linear algorithms finish before XLA's have compiled and run, even on a million rows.
+    problems = 0 if is_linear(kernel) else shape.row_sets * shape.sharing * shape.repeats
+    entries = problems * shape.rows**2
+    # The times are NumPy's on two cores. Wide products and batches gain little from XLA.
+    if shape.sparse:
+        seconds = entries * 1.5e-8
     elif shape.is_costly:
         seconds = 0
     else:
-        seconds = problems * shape.rows * 1e-5 + entries * (
-            5e-10 if has_product_form(kernel) else 3e-9
-        )
+        in_float64 = 8e-9 if isinstance(kernel, DistanceKernel) else 1.5e-9  # its exp is slow
+        each_entry = 2.5e-10 if has_product_form(kernel) else in_float64
+        seconds = problems * shape.rows * 5e-6 + entries * each_entry
     repays = seconds >= _REPAYS_FROM and not _suits_batch(shape)
     chosen = settings.compile if settings.given.engine == "auto" else settings.given.engine == "xla"
     products = entries * (shape.features + PRODUCTS_PER_ENTRY)

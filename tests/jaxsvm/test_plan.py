@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsvm
 from jaxsvm import Plan, plan_fit
-from jaxsvm.kernels import RBF, Custom, Linear, Precomputed
+from jaxsvm.kernels import RBF, Custom, Laplacian, Linear, Precomputed
 from jaxsvm.sklearn import SVC, SVCCV, SVR, OneClassSVM
 from tests.problems import KERNELS, PARAMETERS, TASKS, clouds, data_for, fit
 
@@ -30,12 +30,15 @@ def plan_for(kernel, rows, features, classes=2, **options):
         (RBF(1.0), (2000, 5), "batched", "numpy", "decomposition"),
         (RBF(1.0), (10_000, 5, 20), "batched", "numpy", "decomposition"),
         (RBF(1.0), (20_000, 5), "decomposition", "numpy", "decomposition"),
+        (RBF(1.0), (100_000, 5), "decomposition", "numpy", "decomposition"),
+        (Laplacian(1.0), (30_000, 5), "decomposition", "xla", None),
         (RBF(1.0), (300_000, 5), "decomposition", "xla", "decomposition"),
         (Custom(jnp.dot), (2000, 5), "decomposition", "xla", None),
         (Linear(), (100, 5), "small", "numpy", "linear"),
         (Linear(), (2000, 5), "lagrangian", "numpy", "linear"),
         (Linear(), (2000, 3000), "linear", "numpy", None),
         (Linear(), (60_000, 5), "tall", "numpy", "linear"),
+        (Linear(), (1_000_000, 5), "tall", "numpy", "linear"),
     ],
 )
 def test_the_shape_chooses_the_route(kernel, shape, algorithm, engine, fallback):
