@@ -42,4 +42,4 @@ def _draw_column(axes, tables: list[Table]) -> None:
     axes.tick_params(which="minor", labelbottom=False)
     axes.axvline(1, color="black", linewidth=1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(x=0.12)
+    axes.margins(x=0.18)

@@ -25,6 +25,11 @@ def _fit(library: str, name: str | int, params: dict, settings: Settings) -> tup
     return elapsed, {"Objective": f"{objective:.8g}"}
 
 
+def _label(name: str | int, params: dict) -> str:
+    data = f"{name:,} rows" if isinstance(name, int) else name
+    return ", ".join([data, *(f"{key}={value}" for key, value in params.items())])
+
+
 def run(settings: Settings) -> Iterator[Table]:
     hinge, dense = {"loss": "hinge"}, ["magic", "adult"] if settings.data else cases.GENERATED[:1]
     jobs = [(name, params) for name in dense for params in ({}, hinge)]
@@ -32,9 +37,5 @@ def run(settings: Settings) -> Iterator[Table]:
     sizes = [4000] if settings.quick else [4000, 100_000]
     text = [(rows, params) for rows in sizes for params in ({}, hinge)] + [(4000, {"C": 100})]
     for title, target, own in [("dense rows", 2, jobs), ("tf-idf rows", 1, text)]:
-        names = (", ".join([str(name), *(f"{k}={v}" for k, v in p.items())]) for name, p in own)
-        rows = [
-            against(name, _fit, *job, settings, libraries=[SKLEARN])
-            for name, job in zip(names, own, strict=True)
-        ]
+        rows = [against(_label(*job), _fit, *job, settings, libraries=[SKLEARN]) for job in own]
         yield Table(f"First LinearSVC or LinearSVR, {title}", rows, each=target)

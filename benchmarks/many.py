@@ -110,7 +110,7 @@ def searches(settings: Settings) -> Iterator[Table]:
     rows = [against("18-point grid", _search, X, y, GRID, 5, libraries=[SKLEARN])]
     shapes = [(500, 10)] if settings.quick else [(2000, 10), (2000, 1000)]
     rows += [_path(*shape, SKLEARN) for shape in shapes]
-    yield Table("First SVCCV, against GridSearchCV(SVC(), n_jobs=2)", rows, each=8)
+    yield Table("First SVCCV, against GridSearchCV", rows, each=8)
     if importlib.util.find_spec("torchkm"):
         shapes += [] if settings.quick else [(10_000, 10), (10_000, 1000)]
         yield Table("First SVCCV, against TorchKM", [_path(*s, TORCHKM) for s in shapes], each=2)

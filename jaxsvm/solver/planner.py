@@ -9,9 +9,8 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import is_built_in
 from jaxsvm.kernels.blocks import has_product_form
 from jaxsvm.kernels.engines import choose_engine
-from jaxsvm.kernels.inner_product import is_linear
+from jaxsvm.kernels.inner_product import NormalisedKernel, Polynomial, is_linear
 from jaxsvm.kernels.precomputed import is_linear_with_ridge
-from jaxsvm.kernels.radial import DistanceKernel
 from jaxsvm.solver.plan import (
     ANY_PLAN,
     COPIES,
@@ -102,9 +101,9 @@ def _engine(kernel: Kernel, shape: Shape, settings: Settings) -> Engine:
     elif shape.is_costly:
         seconds = 0
     else:
-        in_float64 = 8e-9 if isinstance(kernel, DistanceKernel) else 1.5e-9  # its exp is slow
-        each_entry = 2.5e-10 if has_product_form(kernel) else in_float64
-        seconds = problems * shape.rows * 5e-6 + entries * each_entry
+        # The other kernels need exp or tanh in float64, which is slow in NumPy.
+        is_quick = has_product_form(kernel) or isinstance(kernel, Polynomial | NormalisedKernel)
+        seconds = problems * shape.rows * 5e-6 + entries * (2.5e-10 if is_quick else 8e-9)
     repays = seconds >= _REPAYS_FROM and not _suits_batch(shape)
     chosen = settings.compile if settings.given.engine == "auto" else settings.given.engine == "xla"
     products = entries * (shape.features + PRODUCTS_PER_ENTRY)

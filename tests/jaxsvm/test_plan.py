@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsvm
 from jaxsvm import Plan, plan_fit
-from jaxsvm.kernels import RBF, Custom, Laplacian, Linear, Precomputed
+from jaxsvm.kernels import RBF, Custom, Laplacian, Linear, Polynomial, Precomputed
 from jaxsvm.sklearn import SVC, SVCCV, SVR, OneClassSVM
 from tests.problems import KERNELS, PARAMETERS, TASKS, clouds, data_for, fit
 
@@ -31,6 +31,7 @@ def plan_for(kernel, rows, features, classes=2, **options):
         (RBF(1.0), (10_000, 5, 20), "batched", "numpy", "decomposition"),
         (RBF(1.0), (20_000, 5), "decomposition", "numpy", "decomposition"),
         (RBF(1.0), (100_000, 5), "decomposition", "numpy", "decomposition"),
+        (Polynomial(), (100_000, 5), "decomposition", "numpy", None),
         (Laplacian(1.0), (30_000, 5), "decomposition", "xla", None),
         (RBF(1.0), (300_000, 5), "decomposition", "xla", "decomposition"),
         (Custom(jnp.dot), (2000, 5), "decomposition", "xla", None),
