@@ -17,7 +17,7 @@ from benchmarks import (
     toolkit,
     workloads,
 )
-from benchmarks.measure import Settings
+from benchmarks.measure import Settings, median_table
 
 FIRST_CALLS = {
     "jobs": jobs.run,
@@ -48,18 +48,22 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="folder of the public sets (default: generate)")
     parser.add_argument("--quick", action="store_true", help="fewer and smaller cases")
     parser.add_argument("--only", nargs="+", choices=SUITES, help="default: the first six")
+    parser.add_argument("--repeats", type=int, default=1, help="report the median of so many runs")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: JAX's own choice")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     arguments = parser.parse_args()
     if arguments.data and not arguments.data.is_dir():
         parser.error(f"{arguments.data} is not a folder")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     if arguments.device:
         os.environ["JAX_PLATFORMS"] = arguments.device
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # first calls must really compile
 
-    tables = []
+    tables, settings = [], Settings(arguments.data, arguments.quick)
     for name in arguments.only or FIRST_CALLS:
-        for table in SUITES[name](Settings(arguments.data, arguments.quick)):
+        runs = [SUITES[name](settings) for _ in range(arguments.repeats)]
+        for table in map(median_table, zip(*runs, strict=True)):
             if arguments.quick:  # the targets are set for the full sizes
                 table.mean = table.each = None
             print(table, flush=True)

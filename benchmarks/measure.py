@@ -7,9 +7,9 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 OURS, SKLEARN, ONEDAL = "jaxsvm", "scikit-learn", "oneDAL"
@@ -70,6 +70,13 @@ class Table:
         ]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return f"### {self.title}\n\n{table}\n\n{' '.join(verdicts)}".rstrip() + "\n"
+
+
+def median_table(runs: Sequence[Table]) -> Table:
+    """Each row comes from the run with its median speed-up, or the lower of the middle two."""
+    cases = zip(*(table.rows for table in runs), strict=True)
+    middle = (len(runs) - 1) // 2
+    return replace(runs[0], rows=[sorted(rows, key=lambda r: r.speedup)[middle] for rows in cases])
 
 
 def seconds(value: float) -> str:
