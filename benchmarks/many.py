@@ -85,8 +85,9 @@ def _search(library: str, X: np.ndarray, y: np.ndarray, grid: dict, cv: int) -> 
     if library == TORCHKM:
         from torchkm.estimators import TorchKMSVC
 
-        # Its kernel is exp(-2 sigma r²).
-        search = TorchKMSVC(Cs=grid["C"][::-1], cv=cv, rbf_sigma=grid["gamma"][0] / 2, device="cpu")
+        # Its kernel is exp(-2 sigma r²), and PyTorch refuses a reversed view.
+        Cs, sigma = grid["C"][::-1].copy(), grid["gamma"][0] / 2
+        search = TorchKMSVC(Cs=Cs, cv=cv, rbf_sigma=sigma, device="cpu")
         return once(lambda: search.fit(X, y))[0], {}
     if library == OURS:
         from jaxsvm.sklearn import SVCCV
