@@ -33,7 +33,7 @@ from jaxsvm.sklearn.kernel_parameter import (
 )
 from jaxsvm.sklearn.onnx import ConvertsToOnnx
 from jaxsvm.status import FitInterrupted, Status
-from jaxsvm.validation import Checks, Matrix, Table, Vector
+from jaxsvm.validation import Checks, Matrix, Table, Vector, feature_names
 
 DEFAULT_CACHE_SIZE = int(Options.memory_budget) // 2**20  # MiB: the same budget as a plain fit
 _FLOATS = (np.float64, np.float32)
@@ -44,8 +44,13 @@ RandomState: TypeAlias = int | np.random.RandomState | None
 class CheckedInput(ConvertsToOnnx, BaseEstimator):
     """scikit-learn's checks of X and y."""
 
+    _columns: tuple[str, ...] | None = None
+
     def _checked_X(self, X: Table, reset: bool) -> Matrix:
         """Record or compare X's width and names. The fit or the scoring checks its values."""
+        names = feature_names(X)
+        if reset:
+            self._columns = names
         plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype in _FLOATS
         # scikit-learn's checks take longer than a small fit's solver, and have nothing to do here.
         if plain and not hasattr(self, "feature_names_in_"):
@@ -53,9 +58,16 @@ class CheckedInput(ConvertsToOnnx, BaseEstimator):
                 self.n_features_in_ = X.shape[1]
             if X.shape[1] == self.n_features_in_:
                 return X
-        return validate_data(
+        rows = validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
         )
+        # scikit-learn misses the names of some tables, such as those of polars 2 before its 1.9.
+        if names and self._columns and names != self._columns:
+            raise ValueError(
+                f"X has the columns {list(names)}, but they must be in the same order as in fit: "
+                f"{list(self._columns)}."
+            )
+        return rows
 
     def _checked_y(self, y: Vector) -> Vector:
         if y is None:
@@ -167,7 +179,7 @@ class BaseSVM(FittedAttributes, CheckedInput):
         """From now on take rows like X, which go straight to the model."""
         self.__dict__.pop("feature_names_in_", None)
         self.model_, self.n_features_in_ = self.model_.replace(feature_names=None), X.shape[1]
-        self._sparse, self._matrix_function = True, None
+        self._sparse, self._matrix_function, self._columns = True, None, None
 
     def _options(self) -> dict[str, Any]:
         for name in self._flags:

@@ -24,8 +24,9 @@ IN_WORKER = os.environ.get("JAX_NUM_CPU_DEVICES") == "4"
 XS, YS = (np.float32(part) for part in zip(*(clouds(24, seed) for seed in range(8)), strict=True))
 ROWS = np.float32(clouds(9000)[0])
 on_four = pytest.mark.skipif(not IN_WORKER, reason="the first test runs it on four devices")
+HAS_SHARDED_VMAP = jax.__version_info__ >= (0, 10, 2)
 needs_sharded_vmap = pytest.mark.skipif(
-    jax.__version_info__ < (0, 10, 2), reason="JAX cannot batch a select of sharded arrays"
+    not HAS_SHARDED_VMAP, reason="JAX cannot batch a select of sharded arrays"
 )
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -38,7 +39,8 @@ def test_on_four_devices():
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and " passed, 1 skipped" in done.stdout, done.stdout
+    skipped = 1 if HAS_SHARDED_VMAP else 3
+    assert done.returncode == 0 and f" passed, {skipped} skipped" in done.stdout, done.stdout
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency
 
-import jaxsvm
+import jaxsvm.sklearn
 from jaxsvm.fit import fitting
 from jaxsvm.kernels import RBF
 from jaxsvm.sklearn import SVC, SVR, NuSVC, NuSVR, OneClassSVM
@@ -184,6 +184,27 @@ def test_reordered_polars_columns_are_refused(Estimator):
     assert_array_equal(scores(svm, frame), scores(Estimator().fit(X, y)))
     with pytest.raises(ValueError, match="must be in the same order"):
         svm.predict(frame.select("c", "a", "b"))
+
+
+class NamedRows:
+    """A table whose column names scikit-learn does not read."""
+
+    columns = ()
+
+    def __init__(self, columns):
+        self.columns = columns
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(X, dtype)
+
+
+@pytest.mark.parametrize("name", ["SVC", "SVR", "OneClassSVM", "LinearSVC", "SVCCV"])
+def test_reordered_columns_that_scikit_learn_misses_are_refused(name):
+    svm = getattr(jaxsvm.sklearn, name)().fit(NamedRows(["a", "b", "c"]), y)
+    assert_array_equal(svm.predict(NamedRows(["a", "b", "c"])), svm.predict(X))
+    with pytest.raises(ValueError, match="must be in the same order"):
+        svm.predict(NamedRows(["c", "a", "b"]))
+    assert len(svm.fit(X, y).predict(NamedRows(["c", "a", "b"]))) == len(X)
 
 
 def test_sparse_data_that_stays_sparse():
