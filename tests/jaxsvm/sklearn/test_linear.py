@@ -25,7 +25,7 @@ SETTINGS = [{}, {"fit_intercept": False, "C": 0.1}, {"intercept_scaling": 5.0}]
 def assert_same(kind, rows, y, **settings):
     ours = kind(**settings, tol=1e-7).fit(rows, y, WEIGHT)
     theirs = getattr(svm, kind.__name__)(**settings, tol=1e-8, max_iter=10**6, dual=True)
-    theirs.fit(rows, y, WEIGHT)
+    theirs.set_params(random_state=0).fit(rows, y, WEIGHT)  # some orders need more steps
     for name in ("coef_", "intercept_"):
         assert np.shape(getattr(ours, name)) == np.shape(getattr(theirs, name))
         assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-4)
