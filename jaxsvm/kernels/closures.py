@@ -92,7 +92,13 @@ def _lift(
     if not is_traced(wide.consts):
         return shape, None
     narrow = record()
-    return shape, (_Recording((wide.jaxpr, narrow.jaxpr)), (leaves, (wide.consts, narrow.consts)))
+    recording = _Recording((_without_values(wide), _without_values(narrow)))
+    return shape, (recording, (leaves, (wide.consts, narrow.consts)))
+
+
+def _without_values(closed: ClosedJaxpr) -> Jaxpr:
+    """Newer JAX keeps the constants in the jaxpr itself, where they would outlive their trace."""
+    return ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
 
 
 def _abstract(leaf: Array) -> jax.ShapeDtypeStruct:
