@@ -132,6 +132,15 @@ def feature_names(X: Table) -> tuple[str, ...] | None:
     return names if names and all(isinstance(name, str) for name in names) else None
 
 
+def check_same_columns(names: tuple | None, fitted: tuple | None) -> None:
+    """Refuse names other than those of the fit, if both are known."""
+    if names and fitted and names != fitted:
+        raise ValueError(
+            f"X has the columns {list(names)}, not {list(fitted)}. "
+            "They must be in the same order as in the fit."
+        )
+
+
 def as_rows(X: Table, name: str = "X", point_allowed: bool = False) -> Matrix:
     """A NumPy or traced matrix of floats, a SciPy CSR array, or traced sparse rows."""
     if isinstance(X, SparseRows):

@@ -36,7 +36,16 @@ from jaxsvm.labels import survives, traced_array, unused_integer
 from jaxsvm.model import CLASSIFIERS, REGRESSORS, Model, by_problem, in_numpy, normals, voting
 from jaxsvm.model.concrete import Scorer, on_host
 from jaxsvm.model.expansion import Expansion, layout
-from jaxsvm.validation import Checks, Matrix, Table, Vector, as_rows, column_names, is_scipy
+from jaxsvm.validation import (
+    Checks,
+    Matrix,
+    Table,
+    Vector,
+    as_rows,
+    check_same_columns,
+    column_names,
+    is_scipy,
+)
 
 _BATCH_SCORES = 1 << 22  # held at a time: many classes have far more pairs than results
 
@@ -161,8 +170,8 @@ def matvec(kernel: Kernel, X: Table, Z: Table, V: Table, *, compile: bool | None
 
 
 def check_columns(model: Model, X: Table) -> None:
-    if model.feature_names and (names := column_names(X)) and names != model.feature_names:
-        raise ValueError(f"X has the columns {list(names)}, not {list(model.feature_names)}.")
+    if model.feature_names:
+        check_same_columns(column_names(X), model.feature_names)
 
 
 def checked_model(model: object) -> Model:

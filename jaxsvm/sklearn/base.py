@@ -33,7 +33,7 @@ from jaxsvm.sklearn.kernel_parameter import (
 )
 from jaxsvm.sklearn.onnx import ConvertsToOnnx
 from jaxsvm.status import FitInterrupted, Status
-from jaxsvm.validation import Checks, Matrix, Table, Vector, feature_names
+from jaxsvm.validation import Checks, Matrix, Table, Vector, check_same_columns, feature_names
 
 DEFAULT_CACHE_SIZE = int(Options.memory_budget) // 2**20  # MiB: the same budget as a plain fit
 _FLOATS = (np.float64, np.float32)
@@ -62,11 +62,7 @@ class CheckedInput(ConvertsToOnnx, BaseEstimator):
             self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
         )
         # scikit-learn misses the names of some tables, such as those of polars 2 before its 1.9.
-        if names and self._columns and names != self._columns:
-            raise ValueError(
-                f"X has the columns {list(names)}, but they must be in the same order as in fit: "
-                f"{list(self._columns)}."
-            )
+        check_same_columns(names, self._columns)
         return rows
 
     def _checked_y(self, y: Vector) -> Vector:
